@@ -1,0 +1,24 @@
+"""The command line. Each command is a thin file that imports what is heavy only when it runs."""
+
+import sys
+
+import typer
+
+from fastfill.cli.console import describe, say
+from fastfill.errors import InputError
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+
+@app.callback()
+def root() -> None:
+    """Train, run and deploy guided image inpainting."""
+
+
+def main() -> None:
+    """Run the command line. Bad input and failed file access end in one line and exit status 1."""
+    try:
+        app(prog_name="fastfill")
+    except (InputError, OSError) as error:
+        say(f"error: {describe(error)}")
+        sys.exit(1)
