@@ -1,0 +1,1 @@
+"""Photos, masks, guides, datasets and loaders. Importing this package does not import torch."""
