@@ -73,7 +73,7 @@ def choose(weights: Mapping[str, float], uniform: np.ndarray) -> np.ndarray:
     return np.array(kinds)[np.searchsorted(edges / edges[-1], uniform, side="right")]
 
 
-@lru_cache(maxsize=2)
+@lru_cache(maxsize=4)
 def _epoch_order(seed: int, epoch: int, photos: int) -> np.ndarray:
     return stream(seed, epoch, "order").permutation(np.arange(photos, dtype=np.uint32))
 

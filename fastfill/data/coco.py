@@ -1,0 +1,142 @@
+"""COCO panoptic and instance annotations: one small record per photo, decoded into a layout when it is needed."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from fastfill.data.categories import CLASS_OF_ID, THINGS, class_named
+from fastfill.errors import InputError, require
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A photo's labels. Segments count up from 1 for things and down from -1 for stuff and crowds; 0 is void."""
+
+    segments: np.ndarray  # signed integers [H, W]
+    classes: np.ndarray  # uint8, so ordered that `classes[segments]` is the class map
+
+
+class _Image(NamedTuple):
+    name: str
+    key: str
+    height: int  # 0 if not stated
+    width: int
+
+
+class Annotations:
+    """Reads one COCO JSON file. `records()` then gives each photo's name and labels, once."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._labels: dict[str, list[bytes]] = defaultdict(list)
+        self.panoptic = False
+        try:
+            content = json.loads(path.read_bytes(), object_hook=self._pack)
+            self._images = sorted(_Image(*image) for image in content["images"])
+            self.categories = {str(entry["id"]): _category(entry) for entry in content.get("categories", ())}
+        except (OSError, ValueError) as error:
+            raise InputError(f"{path} cannot be read as JSON: {error}") from error
+        except (KeyError, TypeError) as error:
+            raise InputError(f'{path} is not COCO: it needs "images", each with "id" and "file_name"') from error
+        if not self.categories:
+            self.categories = {str(key): (index, index <= THINGS) for key, index in CLASS_OF_ID.items()}
+        if content.get("annotations") and not any(image.key in self._labels for image in self._images):
+            raise InputError(f"{path} has no masks for its images (boxes only?); give the folder of photos instead")
+
+    def _pack(self, entry: dict[str, Any]) -> Any:
+        """Shrink each entry as the parser finishes it, so that millions of them never exist as Python objects."""
+        if "image_id" not in entry:
+            if "file_name" not in entry:
+                return entry
+            name = str(entry["file_name"]).replace("\\", "/")
+            return _Image(name, str(entry["id"]), int(entry.get("height") or 0), int(entry.get("width") or 0))
+        if "segments_info" in entry:
+            self.panoptic = True
+            segments = [(s["id"], s["category_id"], s.get("iscrowd")) for s in entry["segments_info"]]
+            label: Any = (entry["file_name"], segments)
+        elif entry.get("segmentation"):
+            label = (entry["segmentation"], entry["category_id"], entry.get("iscrowd"))
+        else:
+            return None
+        self._labels[str(entry["image_id"])].append(json.dumps(label, separators=(",", ":")).encode())
+        return None
+
+    def records(self) -> Iterator[tuple[str, bytes]]:
+        """(file name, JSON of [height, width, labels]), by name."""
+        for name, key, height, width in self._images:
+            yield name, b"[%d,%d,[%b]]" % (height, width, b",".join(self._labels.pop(key, ())))
+
+
+def _category(entry: dict[str, Any]) -> tuple[int, bool]:
+    """(class, is a thing). Names decide, since most datasets number their categories afresh."""
+    index = class_named(str(entry["name"])) if "name" in entry else CLASS_OF_ID.get(int(entry["id"]), 0)
+    return index, bool(int(entry.get("isthing", index <= THINGS)))
+
+
+Categories = dict[str, tuple[int, bool]]
+
+
+def _number(entries: list[list[Any]], categories: Categories) -> tuple[np.ndarray, np.ndarray]:
+    """The `Layout` segment of each (_, category, iscrowd) entry, and the `Layout.classes` table."""
+    segments = np.zeros(len(entries), np.int8 if len(entries) < 128 else np.int16)
+    classes = np.zeros(len(entries) + 1, np.uint8)
+    things = stuff = 0
+    for i, (_, category, crowd) in enumerate(entries):
+        if str(category) not in categories:
+            raise InputError(f'category id {category} is not among the "categories"')
+        index, thing = categories[str(category)]
+        segments[i] = (things := things + 1) if thing and not int(crowd or 0) else (stuff := stuff - 1)
+        classes[int(segments[i])] = index
+    return segments, classes
+
+
+def panoptic_layout(labels: list[Any], categories: Categories, folder: Path) -> Layout:
+    name, entries = labels[0]
+    numbers, classes = _number(entries, categories)
+    listed = {int(entry[0]): number for entry, number in zip(entries, numbers, strict=True)}
+    ids = _segment_ids(folder / name.replace("\\", "/"), set(listed))
+    flat = ids.ravel()
+    starts = np.r_[0, np.flatnonzero(flat[1:] != flat[:-1]) + 1]  # look up runs, which are far fewer than pixels
+    present, runs = np.unique(flat[starts], return_inverse=True)
+    found = set(present.tolist())
+    if (extra := found - listed.keys() - {0}) and listed.keys() - found:
+        raise InputError(f"{name} holds ids {sorted(extra)[:3]} in place of the segment ids in its segments_info")
+    table = np.array([listed.get(value, 0) for value in present.tolist()], numbers.dtype)
+    return Layout(table[runs].repeat(np.diff(starts, append=flat.size)).reshape(ids.shape), classes)
+
+
+def _segment_ids(path: Path, listed: set[int]) -> np.ndarray:
+    """R + 256 G + 65536 B, or the stored value of a grey or palette PNG if that is what the JSON lists."""
+    with Image.open(path) as image:
+        if len(image.getbands()) == 1:
+            values = np.asarray(image)
+            if image.mode not in ("L", "P") or listed <= set(np.flatnonzero(image.histogram()).tolist()):
+                return values
+        packed = image.convert("RGB").tobytes("raw", "RGBX")
+        return np.frombuffer(packed, "<u4").reshape(image.height, image.width) & 0xFFFFFF
+
+
+def instance_layout(labels: list[Any], categories: Categories, height: int, width: int) -> Layout:
+    """Paint polygons and run-length masks of a height x width picture, smaller ones on top."""
+    coder = require("pycocotools.mask", "train")
+    numbers, classes = _number(labels, categories)
+    masks = []
+    for (shape, _, _), number in zip(labels, numbers, strict=True):
+        if isinstance(shape, dict):
+            if list(shape["size"]) != [height, width]:
+                raise InputError(f"a mask is {shape['size'][1]}x{shape['size'][0]} but the photo {width}x{height}")
+            masks.append(
+                (shape if isinstance(shape["counts"], str) else coder.frPyObjects(shape, height, width), number)
+            )
+        elif polygons := [part for part in (shape if isinstance(shape[0], list) else [shape]) if len(part) >= 6]:
+            masks.append((coder.merge(coder.frPyObjects(polygons, height, width)), number))
+    segments = np.zeros((height, width), numbers.dtype, order="F")
+    for mask, number in sorted(masks, key=lambda pair: -int(coder.area(pair[0]))):
+        segments[coder.decode(mask).view(bool)] = number
+    return Layout(np.ascontiguousarray(segments), classes)

@@ -1,0 +1,218 @@
+"""Photo folders and COCO datasets behind one compact index."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import logging
+import os
+from array import array
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from fnmatch import fnmatch
+from functools import cached_property
+from itertools import accumulate
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from fastfill.data import coco
+from fastfill.errors import InputError, require
+
+log = logging.getLogger(__name__)
+
+SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".avif", ".ppm", ".pgm", ".pbm")
+ANNOTATIONS = ("panoptic.json", "instances.json", "annotations.json", "_annotations.coco.json")  # the first one wins
+UNREADABLE = (OSError, ValueError, SyntaxError, LookupError, TypeError, Image.DecompressionBombError)
+
+PathLike = str | os.PathLike[str]
+
+
+class Packed:
+    """A list of byte strings in one buffer: 8 bytes of overhead each, and no objects for a forked worker to copy."""
+
+    def __init__(self) -> None:
+        self.data, self.ends = bytearray(), array("q", [0])
+
+    def append(self, item: bytes) -> None:
+        self.data += item
+        self.ends.append(len(self.data))
+
+    def __len__(self) -> int:
+        return len(self.ends) - 1
+
+    def __getitem__(self, index: int) -> bytes:
+        return bytes(self.data[self.ends[index] : self.ends[index + 1]])
+
+
+@dataclass
+class Source:
+    """The photos under one folder, with a label record for each if they came with a COCO file."""
+
+    root: Path
+    names: Packed = field(default_factory=Packed)
+    records: Packed = field(default_factory=Packed)
+    categories: coco.Categories = field(default_factory=dict)
+    panoptic: Path | None = None  # the folder of label PNGs
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def path(self, index: int) -> Path:
+        return self.root / os.fsdecode(self.names[index])
+
+    def labelled(self, index: int) -> bool:
+        return bool(self.records) and not self.records[index].endswith(b"[]]")
+
+
+class Dataset:
+    """Any number of photo folders and COCO datasets, as one numbered list of photos."""
+
+    def __init__(self, sources: list[Source]) -> None:
+        self.sources = sources
+        self.skipped: dict[str, str] = {}  # the unreadable files met so far, each with its cause
+        self._starts = [0, *accumulate(map(len, sources))]
+
+    @classmethod
+    def open(cls, paths: PathLike | Iterable[PathLike], images: PathLike | None = None) -> Dataset:
+        """Index folders and COCO JSON files. `images` is where JSON files find their photos, if not beside them."""
+        sources = []
+        for path in map(Path, [paths] if isinstance(paths, str | os.PathLike) else paths):
+            if not path.exists():
+                raise InputError(f"{path} does not exist")
+            if not path.is_dir() and path.suffix.lower() != ".json":
+                raise InputError(f"{path} is not a dataset; give a folder of photos or a COCO JSON file")
+            found = _open_folder(path, images) if path.is_dir() else [_open_coco(path, images)]
+            if not any(found):
+                raise InputError(f"{path} holds no photos")
+            sources += filter(None, found)
+        if not sources:
+            raise InputError("no dataset was given")
+        return cls(sources)
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    @cached_property
+    def has_labels(self) -> bool:
+        return any(source.labelled(i) for source in self.sources for i in range(len(source.records)))
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Changes with the photos' names, order or annotations, but not when the dataset is moved."""
+        digest = hashlib.sha256()
+        for source in self.sources:
+            for part in (source.names.data, source.records.data, repr(sorted(source.categories.items())).encode()):
+                digest.update(part)
+        return digest.hexdigest()[:16]
+
+    def _locate(self, index: int) -> tuple[Source, int]:
+        which = bisect_right(self._starts, index) - 1
+        return self.sources[which], index - self._starts[which]
+
+    def path(self, index: int) -> Path:
+        source, index = self._locate(index)
+        return source.path(index)
+
+    def labelled(self, index: int) -> bool:
+        source, index = self._locate(index)
+        return source.labelled(index)
+
+    def layout(self, index: int, shape: tuple[int, ...] | None = None) -> coco.Layout | None:
+        """A photo's labels, if it has any, checked against the (H, W) of the upright photo."""
+        source, index = self._locate(index)
+        if not source.labelled(index):
+            return None
+        height, width, labels = json.loads(source.records[index])
+        if source.panoptic:
+            layout = coco.panoptic_layout(labels, source.categories, source.panoptic)
+        else:
+            if not height or not width:
+                height, width = shape or read_pixels(source.path(index)).shape[:2]
+            layout = coco.instance_layout(labels, source.categories, height, width)
+        height, width = layout.segments.shape
+        if shape and shape != (height, width):
+            raise InputError(f"its labels are {width}x{height} but the upright photo is {shape[1]}x{shape[0]}")
+        return layout
+
+    def skip(self, path: str, cause: str) -> None:
+        """Count an unreadable file, and name it the first time."""
+        if path not in self.skipped:
+            self.skipped[path] = cause
+            log.warning("Skipping %s: %s (%d skipped so far)", path, cause, len(self.skipped))
+
+
+def read_pixels(path: Path) -> np.ndarray:
+    """uint8 [H, W, 3], upright."""
+    with Image.open(path) as image:
+        ImageOps.exif_transpose(image, in_place=True)
+        if image.mode.startswith("I"):  # Pillow would clip 16-bit grey
+            return (np.asarray(image) >> 8).astype(np.uint8)[..., None].repeat(3, 2)
+        return np.array(image if image.mode == "RGB" else image.convert("RGBA").convert("RGB"))
+
+
+def _walk(root: Path) -> Iterator[tuple[str, list[str], list[str]]]:
+    """`os.walk` in a fixed order, through links but into each folder once, without hidden files."""
+    seen = set()
+    for folder, children, files in os.walk(root, onerror=_unlistable, followlinks=True):
+        if (real := os.path.realpath(folder)) in seen:
+            children.clear()
+            continue
+        seen.add(real)
+        children[:] = sorted(name for name in children if not name.startswith((".", "__MACOSX", "@eaDir")))
+        yield folder, children, sorted(name for name in files if not name.startswith("."))
+
+
+def _unlistable(error: OSError) -> None:
+    log.warning("Skipping %s: %s", error.filename, error.strerror)
+
+
+def _open_folder(root: Path, images: PathLike | None = None) -> list[Source]:
+    """Loose photos at any depth, and the COCO datasets among them, whose label PNGs must not pass for photos."""
+    sources = [loose := Source(root)]
+    for folder, children, files in _walk(root):
+        documents = [name for name in files if name.endswith(".json")]
+        if known := [name for name in ANNOTATIONS if name in documents]:
+            sources.append(_open_coco(Path(folder, known[0]), images))
+            children.clear()
+            continue
+        for name in documents:
+            if fnmatch(name, "panoptic_*") or fnmatch(name, "instances_*"):
+                raise InputError(f"{root} holds COCO annotations; give the one to use, such as {Path(folder, name)}")
+        prefix = "".join(f"{part}/" for part in Path(folder).relative_to(root).parts)
+        for name in files:
+            if name.lower().endswith(SUFFIXES):
+                loose.names.append(os.fsencode(prefix + name))
+    return sources
+
+
+def _open_coco(path: Path, images: PathLike | None) -> Source:
+    annotations = coco.Annotations(path)
+    source = Source(path.parent, categories=annotations.categories)
+    for name, record in annotations.records():
+        source.names.append(os.fsencode(name))
+        source.records.append(record)
+    if not source:
+        return source
+    # The official release keeps the photos of annotations/panoptic_val2017.json in val2017/ or images/val2017/.
+    split, above = path.stem.rpartition("_")[2], path.absolute().parent.parent
+    roots = [path.parent / "images", path.parent, above / split, above / "images" / split]
+    probes = range(0, len(source), -(-len(source) // 64))
+    names = [os.fsdecode(source.names[i]) for i in probes]
+    source.root = _holder(names, [Path(images)] if images else roots, f"the photos of {path}")
+    if annotations.panoptic:
+        names = [label[0].replace("\\", "/") for i in probes for label in json.loads(source.records[i])[2]]
+        folders = [path.with_suffix(""), path.parent / "panoptic"]
+        source.panoptic = _holder(names, folders, f"the label PNGs of {path}") if names else folders[0]
+    else:
+        require("pycocotools.mask", "train")
+    return source
+
+
+def _holder(names: list[str], folders: list[Path], what: str) -> Path:
+    for folder in folders:
+        if any((folder / name).is_file() for name in names):
+            return folder
+    raise InputError(f"cannot find {what}: {names[0]} is not in {folders[0]}")

@@ -1,0 +1,186 @@
+"""Endless training batches: files are read on the host, and holes and guides made on the training device."""
+
+import importlib.util
+import logging
+import sys
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.utils.data
+from torch import Tensor
+
+from fastfill.data import dali
+from fastfill.data.datasets import Dataset
+from fastfill.data.edges import canny
+from fastfill.data.guides import NO_LINE, PLANES, mark_boundaries
+from fastfill.data.masks import Masks, pick_object, tight_boxes
+from fastfill.data.plan import DataConfig, choose, stream, uniforms
+from fastfill.data.samples import Reader, Samples
+from fastfill.errors import InputError
+
+log = logging.getLogger(__name__)
+
+
+class Batch(NamedTuple):
+    image: Tensor  # float [N, 3, S, S] in [-1, 1], channels-last
+    hole: Tensor  # float [N, 1, S, S], 1 in the hole
+    guide: Tensor  # uint8 [N, 3, S, S]
+    instance: Tensor  # float [N, 1, S, S]: one random thing that touches the hole, or zeros
+    boxes: Tensor  # float [N, 4]: that thing's x0, y0, x1, y1, or the frame
+    has_object: Tensor  # float [N]
+
+
+def batches(
+    dataset: Dataset,
+    config: DataConfig,
+    *,
+    batch: int,
+    seed: int = 0,
+    start: int = 0,
+    rank: int = 0,
+    world: int = 1,
+    device: torch.device | str = "cpu",
+) -> Iterator[Batch]:
+    """Samples `start`, `start + 1`, ... dealt to `world` ranks, `batch` at a time. Skips go to `dataset.skipped`."""
+    device = torch.empty(0, device=device).device  # with its index
+    decoder = dali.Decoder(batch, config.size, device, max(config.workers, 1)) if _use_dali(config, device) else None
+    reads = _Reads(Reader(dataset, config, seed, decode=decoder is None), batch)
+    firsts = range(start + rank * batch, sys.maxsize, world * batch)
+    if config.workers:
+        # Its own generator, or the DataLoader would draw a seed from the global one.
+        loader = torch.utils.data.DataLoader(
+            reads, None, sampler=firsts, num_workers=config.workers, generator=torch.Generator()
+        )
+        read = iter(loader)
+    else:
+        read = map(reads.__getitem__, firsts)
+    made = map(_Assembler(dataset, config, seed, device, decoder), read)
+    return _one_ahead(made, device) if device.type == "cuda" else made
+
+
+def _use_dali(config: DataConfig, device: torch.device) -> bool:
+    if config.loader != "auto":
+        return config.loader == "dali"
+    return device.type == "cuda" and all(map(importlib.util.find_spec, ("nvidia", "nvidia.dali")))
+
+
+class _Reads(torch.utils.data.Dataset):
+    def __init__(self, reader: Reader, batch: int) -> None:
+        self.reader, self.batch = reader, batch
+
+    def __getitem__(self, first: int) -> Samples | InputError:
+        try:
+            return self.reader.read(range(first, first + self.batch))
+        except InputError as error:
+            return error  # raised in a worker, its one line would be buried in a traceback
+
+
+class _Assembler:
+    def __init__(
+        self, dataset: Dataset, config: DataConfig, seed: int, device: torch.device, decoder: dali.Decoder | None
+    ) -> None:
+        self.dataset, self.config, self.seed, self.device, self.decoder = dataset, config, seed, device, decoder
+        self.masks = Masks(dataset, config.size, device)
+        self.unlabelled_guides = {kind: w for kind in ("edge", "none") if (w := config.guides.get(kind))} or {"none": 1}
+
+    def __call__(self, samples: Samples | InputError) -> Batch:
+        if isinstance(samples, InputError):
+            raise samples
+        samples, photos = self._photos(samples)
+        for path, cause in samples.skipped.items():
+            self.dataset.skip(path, cause)
+        segments, classes = samples.segments.to(self.device), samples.classes.to(self.device)
+        things = segments.clamp_min(0)
+        hole = self._holes(samples, things)
+        random = uniforms((stream(self.seed, i, "batch") for i in samples.indices), 5).T
+        kinds = np.where(
+            samples.labelled, *(choose(w, random[0]) for w in (self.config.guides, self.unlabelled_guides))
+        )
+        which, *colour = torch.from_numpy(random[1:]).to(self.device)
+        instance = pick_object(things, hole, which)
+        image = to_image(photos)
+        if self.config.jitter:
+            image = _jitter(image, *(1 + self.config.jitter * (2 * u.float().view(-1, 1, 1, 1) - 1) for u in colour))
+        return Batch(
+            image=image,
+            hole=hole[:, None].float(),
+            guide=make_guides(kinds.tolist(), photos, segments, classes),
+            instance=instance[:, None].float(),
+            boxes=tight_boxes(instance),
+            has_object=instance.view(torch.uint8).amax((1, 2)).float(),
+        )
+
+    def _photos(self, samples: Samples) -> tuple[Samples, Tensor]:
+        size = self.config.size
+        photos = torch.empty(len(samples.indices), size, size, 3, dtype=torch.uint8, device=self.device)
+        if self.decoder and samples.jpegs:
+            decoded = self.decoder(list(samples.jpegs.values()))
+            if decoded is None:  # Pillow finds the culprit and has the last word, as in the PyTorch loader
+                log.debug("DALI refused a file among samples %s", samples.indices)
+                return self._photos(Reader(self.dataset, self.config, self.seed).read(samples.indices))
+            photos[list(samples.jpegs)] = decoded.to(self.device)
+        if samples.photos:
+            photos[list(samples.photos)] = torch.from_numpy(np.stack(list(samples.photos.values()))).to(self.device)
+        return samples, photos
+
+    def _holes(self, samples: Samples, things: Tensor) -> Tensor:
+        holes = torch.empty_like(things, dtype=torch.bool)
+        for kind in set(samples.mask_kinds.tolist()):
+            slots = np.flatnonzero(samples.mask_kinds == kind).tolist()
+            if kind == "folder":
+                holes[slots] = torch.from_numpy(np.stack([samples.holes[slot] for slot in slots])).to(self.device)
+            else:
+                streams = [stream(self.seed, samples.indices[slot], "mask") for slot in slots]
+                holes[slots] = self.masks(kind, streams, things[slots])
+        return holes
+
+
+def to_image(photos: Tensor) -> Tensor:
+    """uint8 [N, H, W, 3] -> float [N, 3, H, W] in [-1, 1], channels-last."""
+    return photos.permute(0, 3, 1, 2).float().div_(127.5).sub_(1)
+
+
+def _jitter(image: Tensor, brightness: Tensor, contrast: Tensor, saturation: Tensor) -> Tensor:
+    grey = 0.299 * image[:, :1] + 0.587 * image[:, 1:2] + 0.114 * image[:, 2:]
+    gain = contrast * brightness  # contrast turns about mid-grey, and brightness about black
+    return image.mul_(saturation * gain).add_(grey * ((1 - saturation) * gain) + (brightness - 1)).clamp_(-1, 1)
+
+
+def make_guides(kinds: list[str], photos: Tensor, segments: Tensor, classes: Tensor) -> Tensor:
+    """uint8 [N, 3, S, S]: each sample's true guide, of its kind."""
+    guides = classes.new_zeros(len(kinds), 3, *classes.shape[1:])
+    with_classes, with_boundaries, with_edges = (
+        [slot for slot, kind in enumerate(kinds) if plane in PLANES[kind]] for plane in range(3)
+    )
+    if with_classes:
+        guides[with_classes, 0] = classes[with_classes]
+    if with_boundaries:
+        chosen = segments[with_boundaries]
+        guides[with_boundaries, 1] = (
+            NO_LINE + mark_boundaries(chosen, torch.zeros_like(chosen, dtype=torch.bool)).byte()
+        )
+    if with_edges:
+        guides[with_edges, 2] = NO_LINE + canny(photos[with_edges]).byte()
+    return guides
+
+
+def _one_ahead(made: Iterator[Batch], device: torch.device) -> Iterator[Batch]:
+    """Make the next batch in a thread and on a stream of its own, so that its waits never stall the training step."""
+    side = torch.cuda.Stream(device)
+
+    def make() -> Batch:
+        with torch.cuda.device(device), torch.cuda.stream(side):
+            batch = next(made)
+        side.synchronize()
+        return batch
+
+    with ThreadPoolExecutor(1) as thread:
+        coming = thread.submit(make)
+        while True:
+            batch, coming = coming.result(), thread.submit(make)
+            for tensor in batch:
+                tensor.record_stream(torch.cuda.current_stream(device))
+            yield batch

@@ -1,0 +1,140 @@
+"""The part of loading that touches files: it follows the plan, and runs in worker processes if there are any."""
+
+import io
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from itertools import islice
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import ExifTags, Image
+from torch import Tensor
+
+from fastfill.data.coco import Layout
+from fastfill.data.datasets import UNREADABLE, Dataset, read_pixels
+from fastfill.data.guides import nearest
+from fastfill.data.plan import Crop, DataConfig, candidates, choose, stream, uniforms
+from fastfill.errors import InputError
+
+T = TypeVar("T")
+MOST_SKIPS = 1000  # in a row, before a dataset counts as unreadable
+
+
+@dataclass
+class Samples:
+    """Cropped photos and labels for N samples, on the host."""
+
+    indices: range
+    segments: Tensor  # int16 [N, S, S], as in `Layout`
+    classes: Tensor  # uint8 [N, S, S]
+    labelled: np.ndarray  # bool [N]
+    mask_kinds: np.ndarray  # str [N]
+    photos: dict[int, np.ndarray] = field(default_factory=dict)  # slot -> uint8 [S, S, 3]
+    jpegs: dict[int, tuple[bytes, Crop]] = field(default_factory=dict)  # the other slots, left for DALI to decode
+    holes: dict[int, np.ndarray] = field(default_factory=dict)  # slot -> bool [S, S], from the user's folder
+    skipped: dict[str, str] = field(default_factory=dict)  # path -> cause
+
+
+class Reader:
+    """Reads samples by number. An unreadable file's place goes to another, chosen by the sample's number alone."""
+
+    def __init__(self, dataset: Dataset, config: DataConfig, seed: int, *, decode: bool = True) -> None:
+        self.dataset, self.config, self.seed, self.decode = dataset, config, seed, decode
+        self._masks = Dataset.open(config.mask_folder) if config.mask_folder else None
+        self._unreadable: dict[Path, str] = {}
+        self._cache: dict[int, tuple[np.ndarray, Layout | None]] = {}
+        # A cache only pays if it holds most of the dataset, and a decoded photo is rarely under half a megabyte.
+        self._room = config.cache_mb << 20 if not config.workers and len(dataset) <= 2 * config.cache_mb else 0
+
+    def read(self, indices: range) -> Samples:
+        shape = (len(indices), self.config.size, self.config.size)
+        samples = Samples(
+            indices,
+            segments=torch.zeros(shape, dtype=torch.int16),
+            classes=torch.zeros(shape, dtype=torch.uint8),
+            labelled=np.zeros(len(indices), bool),
+            mask_kinds=choose(self.config.masks, uniforms(stream(self.seed, i, "mask kind") for i in indices)),
+        )
+        for slot, index in enumerate(indices):
+            self._read_photo(samples, slot, index)
+            if samples.mask_kinds[slot] == "folder":
+                self._read_hole(samples, slot, index)
+        return samples
+
+    def _read_photo(self, samples: Samples, slot: int, index: int) -> None:
+        order, size = candidates(self.seed, index, len(self.dataset)), self.config.size
+        photo, shape, layout = self._first_readable(self.dataset, order, self._open, samples)
+        crop = Crop.draw(self.config, self.seed, index, *shape)
+        if isinstance(photo, bytes):
+            samples.jpegs[slot] = (photo, crop)
+        else:
+            samples.photos[slot] = cut_photo(photo, crop, size)
+        if layout:
+            segments = cut_labels(layout.segments, crop, size)
+            samples.segments.numpy()[slot] = segments
+            samples.classes.numpy()[slot] = layout.classes.take(segments)
+            samples.labelled[slot] = True
+
+    def _open(self, photo: int) -> tuple[np.ndarray | bytes, tuple[int, ...], Layout | None]:
+        if photo in self._cache:
+            pixels, layout = self._cache[photo]
+            return pixels, pixels.shape[:2], layout
+        path = self.dataset.path(photo)
+        if not self.decode and (shape := _plain_jpeg_shape(data := path.read_bytes())):
+            return data, shape, self.dataset.layout(photo, shape)
+        pixels = read_pixels(path)
+        layout = self.dataset.layout(photo, pixels.shape[:2])
+        if (cost := pixels.nbytes + (layout.segments.nbytes if layout else 0)) <= self._room:
+            self._room -= cost
+            self._cache[photo] = (pixels, layout)
+        return pixels, pixels.shape[:2], layout
+
+    def _read_hole(self, samples: Samples, slot: int, index: int) -> None:
+        masks, random = self._masks, stream(self.seed, index, "mask")
+        assert masks is not None
+        first = int(random.integers(len(masks)))
+        order = ((first + step) % len(masks) for step in range(len(masks)))
+        hole = self._first_readable(masks, order, lambda i: _read_mask(masks.path(i), self.config.size), samples)
+        samples.holes[slot] = hole[:, ::-1] if self.config.flip and random.random() < 0.5 else hole
+
+    def _first_readable(self, files: Dataset, order: Iterable[int], read: Callable[[int], T], samples: Samples) -> T:
+        for index in islice(order, MOST_SKIPS):
+            path = files.path(index)
+            if path not in self._unreadable:
+                try:
+                    return read(index)
+                except UNREADABLE as error:
+                    self._unreadable[path] = str(error)
+            samples.skipped[str(path)] = self._unreadable[path]
+        raise InputError(f"found no readable file among {len(samples.skipped)}; {path}: {self._unreadable[path]}")
+
+
+def cut_photo(pixels: np.ndarray, crop: Crop, size: int) -> np.ndarray:
+    """uint8 [size, size, 3], resized with an antialiasing cubic filter."""
+    square = torch.from_numpy(np.ascontiguousarray(crop.of(pixels)))[None].permute(0, 3, 1, 2)
+    square = F.interpolate(square, size, mode="bicubic", antialias=True)
+    return (square.flip(3) if crop.flip else square)[0].permute(1, 2, 0).numpy()
+
+
+def cut_labels(labels: np.ndarray, crop: Crop, size: int) -> np.ndarray:
+    square = nearest(crop.of(labels), size, size)
+    return square[:, ::-1] if crop.flip else square
+
+
+def _read_mask(path: Path, size: int) -> np.ndarray:
+    hole = nearest(read_pixels(path).max(2) >= 128, size, size)
+    if hole.all() or not hole.any():
+        raise InputError("the mask is all hole or has none")
+    return hole
+
+
+def _plain_jpeg_shape(data: bytes) -> tuple[int, int] | None:
+    """(H, W) of a whole, upright, grey or RGB JPEG. Decoders disagree on other files, so those stay with Pillow."""
+    if not (data.startswith(b"\xff\xd8") and data.endswith(b"\xff\xd9")):
+        return None
+    with Image.open(io.BytesIO(data)) as image:
+        plain = image.mode in ("RGB", "L") and image.getexif().get(ExifTags.Base.Orientation, 1) == 1
+        return (image.height, image.width) if plain else None
