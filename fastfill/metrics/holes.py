@@ -1,0 +1,44 @@
+"""Scores that compare one fill with its true photo, and so mean something on a handful of photos."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fastfill.metrics.features import DINO, HubNetwork
+
+
+class HoleScores:
+    """Scores inside the hole, one per image.
+
+    - distance: 1 - cosine between the patch tokens of fill and photo, each patch weighted by its share of hole.
+    - texture: the fill's mean gradient magnitude over the photo's; under 1 is blurry, over 1 noisy.
+    - psnr: in dB, at most 100.
+    """
+
+    def __init__(self, device: torch.device | str = "cpu", network: str = DINO) -> None:
+        self.device, self.network = device, HubNetwork(network, device)
+
+    @torch.no_grad()
+    def __call__(self, fill: Tensor, real: Tensor, hole: Tensor) -> dict[str, Tensor]:
+        """`fill` and `real` are [N, 3, H, W] in [-1, 1]; `hole` is [N, 1, H, W], 1 in the hole."""
+        fill, real, hole = (x.to(self.device, torch.float32) for x in (fill.clamp(-1, 1), real, hole))
+        side = 224 // self.network.model.config.patch_size
+        tokens = [self.network.outputs(x).last_hidden_state[:, -side * side :] for x in (fill, real)]
+        distance = 1 - F.cosine_similarity(*tokens, dim=2)
+        floor = 0.1 / 127.5  # a tenth of a grey level: a flat fill of a flat hole scores 1, not 0 / 0
+        detail = [_mean(_gradient(x), hole[..., :-1, :-1]) + floor for x in (fill, real)]
+        error = _mean((fill - real).square().mean(1), hole)
+        return {
+            "distance": _mean(distance, F.adaptive_avg_pool2d(hole, side)),
+            "texture": detail[0] / detail[1],
+            "psnr": -10 * (error / 4).clamp_min(1e-10).log10(),
+        }
+
+
+def _gradient(images: Tensor) -> Tensor:
+    grey = images.mean(1)
+    return torch.hypot(grey[:, 1:, :-1] - grey[:, :-1, :-1], grey[:, :-1, 1:] - grey[:, :-1, :-1])
+
+
+def _mean(values: Tensor, weights: Tensor) -> Tensor:
+    return (values.flatten(1) * weights.flatten(1)).sum(1) / weights.flatten(1).sum(1).clamp_min(1e-12)
