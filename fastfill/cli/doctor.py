@@ -1,0 +1,75 @@
+"""fastfill doctor"""
+
+import importlib.metadata
+import platform
+import re
+from collections import defaultdict
+
+from fastfill import __version__
+from fastfill.errors import InputError
+
+HIDDEN_EXTRAS = ("dev", "bench")  # for work on fastfill itself
+
+
+def doctor() -> None:
+    """Show which kernels, devices and extras are active, and how to get the rest."""
+    import torch
+
+    from fastfill.ops.backend import status
+
+    report = {
+        "fastfill": f"{__version__} on Python {platform.python_version()}, {platform.system()} {platform.machine()}",
+        "PyTorch": f"{torch.__version__}, {torch.get_num_threads()} CPU threads",
+        "GPU": _gpus(),
+        **status(),
+        "bundled model": _bundled_model(),
+        **_extras(),
+    }
+    width = max(map(len, report))
+    for name, finding in report.items():
+        print(f"{name:<{width}}  {finding}")
+
+
+def _gpus() -> str:
+    import torch
+
+    if torch.cuda.is_available():
+        cards = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+        return "; ".join(f"cuda:{i} {card.name}, {card.total_memory / 2**30:.0f} GiB" for i, card in enumerate(cards))
+    if torch.version.cuda is None:
+        return "none: this PyTorch is built without CUDA; for an NVIDIA GPU, install one built with it"
+    return f"none: PyTorch is built for CUDA {torch.version.cuda} but finds no GPU; check the driver with nvidia-smi"
+
+
+def _bundled_model() -> str:
+    from fastfill.models.file import load_model
+
+    try:
+        generator = load_model()
+    except InputError as error:
+        return f"{error}; reinstall fastfill, or pass --model"
+    count, config = sum(parameter.numel() for parameter in generator.parameters()), generator.config
+    return f"{count / 1e6:.1f}M parameters, working size {config.size} px, guides: {', '.join(config.guides)}"
+
+
+def _extras() -> dict[str, str]:
+    """Read from the package's own metadata, so that this cannot drift from what pip installs."""
+    try:
+        requirements = importlib.metadata.requires("fastfill") or []
+    except importlib.metadata.PackageNotFoundError:
+        return {"extras": "unknown, because fastfill is run from its source; install it with: pip install ."}
+    missing = defaultdict[str, list[str]](list)
+    for requirement in requirements:
+        found = re.match(r"""([\w.-]+).*extra == ["']([\w-]+)""", requirement)
+        if found and found[2] not in HIDDEN_EXTRAS:
+            missing[found[2]] += [] if _installed(found[1]) else [found[1]]
+    return {
+        f"extra {extra}": f'lacks {", ".join(names)}; in the checkout run: pip install ".[{extra}]"'
+        if names
+        else "installed"
+        for extra, names in missing.items()
+    }
+
+
+def _installed(package: str) -> bool:
+    return any(True for _ in importlib.metadata.distributions(name=package))

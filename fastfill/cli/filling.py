@@ -1,0 +1,132 @@
+"""Fill files in turn. While the network works on one photo, the next is read and the last is written."""
+
+import functools
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+
+from fastfill.cli.console import describe, say
+from fastfill.cli.jobs import Job, Work
+from fastfill.data.encoding import check_writable, write_photo
+from fastfill.data.holes import check_hole, read_hole
+from fastfill.data.photos import Photo, own_pixel_limit, read_photo
+from fastfill.errors import InputError
+
+
+@dataclass(frozen=True)
+class Settings:
+    invert_mask: bool
+    grow: int
+    quality: int | None
+    model: str | None
+    device: str | None
+    seed: int
+
+
+def fill_all(work: Work, settings: Settings, folder: bool) -> bool:
+    """Whether every photo was filled. One that cannot be is named, and the rest go on."""
+    jobs, filled = work.jobs, 0
+    for line in work.unpaired:
+        say(f"error: {line}")
+    for path in work.spare_masks:
+        say(f"{path}: this mask was not used")
+
+    @functools.lru_cache(1)  # one mask may serve every photo
+    def hole_of(mask: str) -> np.ndarray:
+        return read_hole(mask, settings.invert_mask, settings.grow)
+
+    def read(job: Job) -> tuple[Photo, np.ndarray]:
+        photo, hole = read_photo(job.photo), hole_of(str(job.mask))
+        with _naming(job):
+            check_hole(hole, photo)
+            check_writable(photo, _format(job, photo), settings.quality)
+        return photo, hole
+
+    def write(job: Job, photo: Photo) -> None:
+        nonlocal filled
+        with _reported(), _naming(job):
+            write_photo(photo, job.out, _format(job, photo), settings.quality)
+            filled += 1
+
+    with own_pixel_limit(), ThreadPoolExecutor(1) as reader, ThreadPoolExecutor(1) as writer:
+        reading = reader.submit(read, jobs[0])
+        if not folder:
+            reading.result()  # bad input is refused without the wait for PyTorch
+        from fastfill.inpaint import load
+
+        model = load(settings.model, settings.device)
+        writing: Future[None] = writer.submit(lambda: None)
+        with _progress(len(jobs), folder) as advance:
+            for job, following in zip(jobs, [*jobs[1:], None], strict=True):
+                current = reading
+                if following is not None:
+                    reading = reader.submit(read, following)
+                with _reported():
+                    photo, hole = current.result()
+                    with _naming(job):
+                        photo, passes = model.fill_photo(photo, hole, seed=settings.seed)
+                    _remark(job, hole, [step.scale for step in passes])
+                    writing.result()
+                    writing = writer.submit(write, job, photo)
+                advance()
+            writing.result()
+    total = len(jobs) + len(work.unpaired)
+    if folder:
+        say(f"wrote {filled} of {total} photos to {jobs[0].out.parent}")
+    return filled == total
+
+
+def _format(job: Job, photo: Photo) -> str:
+    return job.format or photo.format or "PNG"
+
+
+def _remark(job: Job, hole: np.ndarray, scales: list[float]) -> None:
+    if not scales:
+        say(f"{job.photo}: the mask {job.mask} is empty (white is the hole), so nothing was filled")
+    elif max(scales) > 1:
+        say(f"{job.photo}: the fill was upscaled {max(scales):.1f}x, with detail borrowed from the photo")
+    if (share := np.count_nonzero(hole) / hole.size) > 0.75:
+        say(f"{job.photo}: the hole is {share:.0%} of the photo; if that is the part to keep, see --invert-mask")
+
+
+@contextmanager
+def _naming(job: Job) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{job.photo}: {error}") from error
+    except OSError as error:  # which would name a scratch file, or none
+        raise InputError(f"{job.out}: cannot be written ({error.strerror or error})") from error
+
+
+@contextmanager
+def _reported() -> Iterator[None]:
+    try:
+        yield
+    except (InputError, OSError) as error:
+        say(f"error: {describe(error)}")
+
+
+@contextmanager
+def _progress(total: int, shown: bool) -> Iterator[Callable[[], object]]:
+    """Yields the function that counts a photo: on a bar in a terminal, and with a line each tenth in a log."""
+    if not shown:
+        yield lambda: None
+        return
+    from rich.console import Console
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
+
+    console = Console(stderr=True)
+    columns = BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
+        task = bar.add_task("", total=total)
+
+        def advance() -> None:
+            bar.advance(task)
+            if not console.is_terminal and (done := int(bar.tasks[0].completed)) % -(-total // 10) == 0:
+                say(f"{done}/{total}")
+
+        yield advance

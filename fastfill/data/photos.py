@@ -1,0 +1,232 @@
+"""A user's photo, upright and at its full bit depth, with all that is needed to save it as it came."""
+
+from __future__ import annotations
+
+import os
+import struct
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import cv2
+import numpy as np
+from PIL import ExifTags, Image, JpegImagePlugin, UnidentifiedImageError
+
+from fastfill.data.metadata import clean_info, read_exif
+from fastfill.errors import InputError
+
+MAX_PIXELS = 256_000_000
+SUFFIXES = {
+    ".jpg": "JPEG", ".jpeg": "JPEG", ".jpe": "JPEG", ".jfif": "JPEG", ".png": "PNG", ".webp": "WEBP",
+    ".tif": "TIFF", ".tiff": "TIFF", ".bmp": "BMP", ".gif": "GIF",
+}  # fmt: skip
+FORMATS = tuple(dict.fromkeys(SUFFIXES.values()))
+MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
+
+# EXIF orientation: whether to transpose, then the steps along rows and columns, that bring a picture upright.
+_TURNS = {2: (0, 1, -1), 3: (0, -1, -1), 4: (0, -1, 1), 5: (1, 1, 1), 6: (1, 1, -1), 7: (1, -1, -1), 8: (1, -1, 1)}
+
+
+@dataclass(frozen=True, eq=False)
+class Photo:
+    pixels: np.ndarray
+    """[H, W, C]: uint8, uint16, or floats from 0 to 1."""
+    mode: str
+    """What the channels are: one of `MODES`, or "CMYK"."""
+    info: dict[str, Any] = field(default_factory=dict)
+    """Metadata, as `clean_info` gives it."""
+    indexed: Image.Image | None = None
+    """The same picture in mode "P" or "1", if it came so."""
+    format: str | None = None
+    lossy: dict[str, Any] | None = None
+    """If it came in a lossy format, the options for `Image.save` that give the same quality."""
+
+    @property
+    def colour(self) -> np.ndarray:
+        return self.pixels if self.alpha is None else self.pixels[..., :-1]
+
+    @property
+    def alpha(self) -> np.ndarray | None:
+        return self.pixels[..., -1] if self.mode.endswith("A") else None
+
+    @property
+    def white(self) -> int:
+        """The value of a full channel."""
+        return 1 if self.pixels.dtype.kind == "f" else int(np.iinfo(self.pixels.dtype).max)
+
+    @classmethod
+    def from_pil(cls, image: Image.Image) -> Photo:
+        check_size(*image.size)
+        image.load()
+        pixels, mode = _direct_colours(image)
+        pixels = _upright(pixels, image)
+        indexed = None
+        if image.mode in ("P", "1"):
+            indexed = Image.fromarray(_upright(np.asarray(image), image))
+        if indexed is not None and image.palette is not None:
+            indexed.putpalette(image.getpalette(None) or [], image.palette.mode)
+            indexed.info = {key: image.info[key] for key in image.info.keys() & {"transparency"}}
+        if image.mode == "1" and mode == "LA":
+            indexed = None
+        return cls(pixels, mode, clean_info(image, (pixels.shape[1], pixels.shape[0])), indexed)
+
+    def to_pil(self) -> Image.Image:
+        """Pillow has 16 bits for grey only, and a 16-bit photo of another mode comes back with 8."""
+        if self.indexed is not None:
+            image = self.indexed.copy()
+        elif self.mode == "L" and self.pixels.dtype == np.uint16:
+            image = Image.fromarray(self.pixels[..., 0])
+        else:
+            height, width = self.pixels.shape[:2]
+            image = Image.frombytes(self.mode, (width, height), np.ascontiguousarray(self.eight_bit().pixels).data)
+        image.info.update(self.info.items())
+        return image
+
+    def eight_bit(self) -> Photo:
+        if self.pixels.dtype == np.uint8:
+            return self
+        return replace(self, pixels=cv2.convertScaleAbs(self.pixels, alpha=255 / self.white).reshape(self.pixels.shape))
+
+    def edited(self, pixels: np.ndarray, hole: np.ndarray) -> Photo:
+        """This photo with `pixels`, which differ from its own only in `hole`."""
+        if self.indexed is None or not hole.any():
+            return replace(self, pixels=pixels)
+        # Only entries in use outside the hole may be taken: the others are the colours of what was removed.
+        indices = np.array(self.indexed)
+        entries, first = np.unique(indices[~hole], return_index=True)
+        colours, first = np.unique(self.pixels[~hole][first], axis=0, return_index=True)
+        weights = np.array([1000 if channel == "A" else 1 for channel in self.mode], np.float32)
+        _, nearest = cv2.batchDistance(pixels[hole] * weights, colours * weights, cv2.CV_32F, normType=cv2.NORM_L2, K=1)
+        indices[hole], pixels[hole] = entries[first][nearest[:, 0]], colours[nearest[:, 0]]
+        indexed = self.indexed.copy()
+        indexed.frombytes(Image.fromarray(indices).tobytes())
+        return replace(self, pixels=pixels, indexed=indexed)
+
+
+def read_photo(path: str | os.PathLike[str], formats: Sequence[str] = FORMATS) -> Photo:
+    """Read a file. One over `MAX_PIXELS` is refused from its header; see also `own_pixel_limit`."""
+    with Path(path).open("rb") as file:
+        try:
+            return _decode(file, formats)
+        except UnidentifiedImageError as error:
+            raise InputError(f"{path}: not an image in a format that fastfill reads ({', '.join(formats)})") from error
+        except (InputError, Image.DecompressionBombError) as error:
+            raise InputError(f"{path}: {error}") from error
+        except (OSError, SyntaxError, ValueError, EOFError, IndexError, TypeError, struct.error, cv2.error) as error:
+            raise InputError(f"{path}: damaged image file ({error})") from error
+
+
+def check_size(width: int, height: int) -> None:
+    if not 0 < width * height <= MAX_PIXELS:
+        raise InputError(f"{width}x{height} pixels is outside the limit of 1 pixel to {MAX_PIXELS // 10**6} megapixels")
+
+
+@contextmanager
+def own_pixel_limit() -> Iterator[None]:
+    """Let `MAX_PIXELS` stand in for Pillow's lower limit. That one is process-wide, so this is for programs to call."""
+    before, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
+    try:
+        yield
+    finally:
+        Image.MAX_IMAGE_PIXELS = before
+
+
+def _decode(file: BinaryIO, formats: Sequence[str]) -> Photo:
+    image = Image.open(file, formats=tuple(formats))
+    check_size(*image.size)
+    kind = "JPEG" if image.format == "MPO" else image.format  # the further pictures of an MPO are previews
+    if kind != "JPEG" and (frames := _count_frames(image)) > 1:
+        raise InputError(f"holds {frames} frames or pages; save each as a file of its own")
+    chunks = _leading_chunks(file, kind) if kind in ("PNG", "WEBP") else {}
+    if b"cICP" in chunks:
+        image.info["cicp"] = chunks[b"cICP"]
+    bits = chunks[b"IHDR"][8] if kind == "PNG" else 8
+    if kind == "TIFF":
+        bits = np.max(read_exif(image).get(ExifTags.Base.BitsPerSample, 1))
+    if bits in (2, 4) and image.mode == "L" and "transparency" in image.info:
+        image.info["transparency"] = (image.info["transparency"] & 2**bits - 1) * 255 // (2**bits - 1)  # as the pixels
+    photo = Photo.from_pil(image)
+    if bits > 8 and photo.pixels.dtype == np.uint8:
+        photo = _sixteen_bit(photo, image, file, grey=kind == "PNG" and chunks[b"IHDR"][9] == 4)
+    lossy = {"quality": 90} if b"VP8 " in chunks else None
+    if isinstance(image, JpegImagePlugin.JpegImageFile):
+        lossy = _jpeg_options(image)
+    return replace(photo, format=kind, lossy=lossy)
+
+
+def _count_frames(image: Image.Image) -> int:
+    frames = getattr(image, "n_frames", 1)
+    if image.format == "TIFF" and frames > 1:
+        for page in range(1, frames):
+            image.seek(page)
+            frames -= read_exif(image).get(ExifTags.Base.NewSubfileType, 0) & 1  # a preview
+        image.seek(0)
+    return frames
+
+
+def _leading_chunks(file: BinaryIO, kind: str | None) -> dict[bytes, bytes]:
+    """The first bytes of each chunk of a PNG or WebP file, up to its pixels. Pillow tells only part of this."""
+    position, chunks = file.tell(), dict[bytes, bytes]()
+    file.seek(8 if kind == "PNG" else 12)
+    while not chunks.keys() & {b"IDAT", b"VP8 ", b"VP8L"} and len(head := file.read(8)) == 8:
+        length, name = struct.unpack(">I4s", head) if kind == "PNG" else struct.unpack("<4sI", head)[::-1]
+        chunks[name] = file.read(min(length, 16))
+        file.seek(length - len(chunks[name]) + (4 if kind == "PNG" else length % 2), os.SEEK_CUR)
+    file.seek(position)
+    return chunks
+
+
+def _direct_colours(image: Image.Image) -> tuple[np.ndarray, str]:
+    if image.mode.startswith("I"):
+        grey = np.asarray(image)[..., None]
+        if grey.min() < 0 or grey.max() > 65535 or (image.mode == "I" and image.format == "TIFF"):
+            raise InputError("signed and 32-bit pixels are not supported; save it with 8 or 16 bits a channel")
+        pixels = _with_key(grey.astype(np.uint16), image.info.get("transparency"))
+        return pixels, MODES[pixels.shape[2]]
+    if image.mode in ("F", "LAB"):
+        raise InputError(f"mode {image.mode} is not supported; save it as RGB with 8 or 16 bits a channel")
+    mode = "L" if image.mode in ("1", "L", "LA", "La") else "RGB"
+    mode = "CMYK" if image.mode == "CMYK" else mode + "A" * image.has_transparency_data
+    pixels = np.empty((image.height, image.width, len(mode)), np.uint8)
+    step = max(1, 2**20 // image.width)
+    for top in range(0, image.height, step):  # in strips, because Pillow's own way copies the whole photo twice
+        strip = image.crop((0, top, image.width, min(top + step, image.height)))
+        pixels[top : top + step] = np.atleast_3d(strip if strip.mode == mode else strip.convert(mode))
+    return pixels, mode
+
+
+def _with_key(pixels: np.ndarray, key: Any) -> np.ndarray:
+    """Turn the one clear colour that a 16-bit PNG may name into an alpha channel."""
+    return pixels if key is None else np.dstack([pixels, (pixels != key).any(2) * np.uint16(65535)])
+
+
+def _sixteen_bit(photo: Photo, image: Image.Image, file: BinaryIO, grey: bool) -> Photo:
+    """Pillow drops the low bytes of all but plain grey, so take the pixels from OpenCV."""
+    file.seek(0)
+    deep = None if photo.mode == "CMYK" else cv2.imdecode(np.frombuffer(file.read(), np.uint8), cv2.IMREAD_UNCHANGED)
+    if deep is not None and deep.ndim == 3:
+        pixels = deep.take([0, 3] if grey else [2, 1, 0, 3][: len(image.mode.rstrip("X"))], 2)
+        pixels = _with_key(pixels, image.info.get("transparency"))
+        pixels = pixels if image.format == "TIFF" else _upright(pixels, image)  # both libraries turn a TIFF themselves
+        # OpenCV misreads some layouts without a word, so Pillow's high bytes must agree.
+        if np.array_equal(pixels[..., 0] >> 8, photo.pixels[..., 0]):
+            return replace(photo, pixels=pixels, mode=MODES[pixels.shape[2]])
+    raise InputError(
+        f"this kind of 16-bit {photo.mode} file is not supported; save it as an interleaved RGB TIFF or PNG"
+    )
+
+
+def _upright(pixels: np.ndarray, image: Image.Image) -> np.ndarray:
+    transpose, rows, columns = _TURNS.get(read_exif(image).get(ExifTags.Base.Orientation, 1), (0, 1, 1))
+    return np.ascontiguousarray((pixels.swapaxes(0, 1) if transpose else pixels)[::rows, ::columns])
+
+
+def _jpeg_options(image: JpegImagePlugin.JpegImageFile) -> dict[str, Any]:
+    tables = [list(table) for _, table in sorted(image.quantization.items())]
+    return {
+        "qtables": tables[:1] if image.mode == "CMYK" else tables,  # inks are written as they are, with no chroma
+        "subsampling": max(JpegImagePlugin.get_sampling(image), 0),  # none, for a kind that Pillow cannot write
+        "progressive": bool(image.info.get("progressive")),
+    }

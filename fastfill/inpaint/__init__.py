@@ -1,0 +1,47 @@
+"""Filling holes in photos."""
+
+import os
+import re
+from pathlib import Path
+
+import torch
+
+from fastfill.errors import InputError, require
+from fastfill.inpaint.inpainter import Inpainter
+from fastfill.inpaint.runtime import Runtime, TorchRuntime
+from fastfill.models.config import GENERATORS
+from fastfill.models.file import load_model
+from fastfill.models.generator import Generator
+
+__all__ = ["Inpainter", "Runtime", "create", "load"]
+
+MODEL_FILE = "model.safetensors"  # in a training run's folder, and in a hub repository
+_FILE_SUFFIXES = (".safetensors", ".onnx", ".engine", ".pt", ".pth", ".pkl", ".ckpt", ".bin")
+
+
+def load(model: str | os.PathLike[str] | None = None, device: str | torch.device | None = None) -> Inpainter:
+    """Open the bundled model, a .safetensors file, a training run's folder or a Hugging Face id ("owner/name")."""
+    return Inpainter(TorchRuntime(load_model(None if model is None else _locate(model)), device))
+
+
+def create(preset: str, device: str | torch.device | None = None) -> Inpainter:
+    """An untrained model."""
+    if preset not in GENERATORS:
+        raise InputError(f"unknown preset {preset!r}; choose from {', '.join(GENERATORS)}")
+    return Inpainter(TorchRuntime(Generator(GENERATORS[preset]), device))
+
+
+def _locate(model: str | os.PathLike[str]) -> Path:
+    path = Path(model).expanduser()
+    if path.is_dir():
+        return path / MODEL_FILE
+    # A mistyped path must not go to the hub, where anyone may have published under that name.
+    named_like_an_id = isinstance(model, str) and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model)
+    if not named_like_an_id or path.parent.exists() or path.suffix.lower() in _FILE_SUFFIXES:
+        return path
+    hub = require("huggingface_hub", "hub")
+    try:
+        return Path(hub.hf_hub_download(model, MODEL_FILE))
+    except Exception as error:  # the hub's errors, and its HTTP client's, share no narrower base
+        cause = str(error).strip().partition("\n")[0]
+        raise InputError(f"{model}: no such file, and the hub gave no {MODEL_FILE} for that id ({cause})") from error

@@ -1,0 +1,125 @@
+"""Crop, run, composite: the same for every runtime."""
+
+import logging
+import operator
+import os
+import warnings
+from typing import TypeVar
+
+import cv2
+import numpy as np
+import torch
+from PIL import Image
+
+from fastfill.data.guides import Guide
+from fastfill.data.holes import check_hole, grow_hole
+from fastfill.data.photos import Photo
+from fastfill.errors import InputError
+from fastfill.inpaint.detail import restore_detail
+from fastfill.inpaint.kinds import as_hole, as_photo
+from fastfill.inpaint.passes import Pass, plan
+from fastfill.inpaint.planes import Known
+from fastfill.inpaint.runtime import Runtime
+
+Picture = TypeVar("Picture", Image.Image, np.ndarray, torch.Tensor)
+log = logging.getLogger("fastfill")
+
+
+class Inpainter:
+    """A model that fills holes. `fastfill.load` makes one; any number of threads may share it."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self.runtime = runtime
+
+    def fill(
+        self, image: Picture, mask: Image.Image | np.ndarray | torch.Tensor, guide: Guide | None = None, seed: int = 0
+    ) -> Picture:
+        """A copy of `image`, of the same kind, with the white part of `mask` filled and all else untouched.
+
+        Arrays and tensors are H x W x C or C x H x W, of uint8, uint16 or floats from 0 to 1. A PIL image is turned
+        upright first, and keeps its metadata in `info`. The same seed gives the same fill.
+        """
+        hole = as_hole(mask)
+        photo, restore = as_photo(image, hole)
+        filled, passes = self.fill_photo(photo, hole, guide, seed)
+        if not passes:
+            warnings.warn("the mask is empty (white is the hole), so the image is unchanged", stacklevel=2)
+        elif (scale := max(step.scale for step in passes)) > 1:
+            log.info("the fill was upscaled %.1fx, with detail borrowed from the photo", scale)
+        return restore(filled)
+
+    def fill_photo(
+        self, photo: Photo, hole: np.ndarray, guide: Guide | None = None, seed: int = 0
+    ) -> tuple[Photo, list[Pass]]:
+        """Fill the bool [H, W] `hole`. Also returns the passes that it took, which tell any upscaling."""
+        check_hole(hole, photo)
+        self._check_guide(guide, hole.shape)
+        passes = plan(hole, self.runtime.config.size, self.runtime.config.multiple)
+        random = np.random.default_rng(operator.index(seed) % 2**64)
+        out, todo = Photo(photo.pixels.copy(), photo.mode), hole.copy()
+        for step in passes:
+            core, window = step.core.slices, step.window.slices
+            if out.alpha is not None:
+                _reopen(out.alpha[window], hole[window], out.white)
+            # Earlier fills count as known, so that a hole cut in two is continued across the cut. What is clear
+            # does not count: its colour is arbitrary, and most often black.
+            known = ~todo[window]
+            if out.alpha is not None and (visible := known & (out.alpha[window] > 0)).any():
+                known = visible
+            source = Known(out.colour[window], known, out.white)
+            planes = None if guide is None else guide.planes(step.window, step.shape)
+            rough = self._run(*source.reduced(step.shape), planes, random)
+            fill = restore_detail(source, rough, step.core.within(step.window), random)
+            fill = np.clip(fill, 0, 1, out=fill) * out.white
+            fill = fill if out.pixels.dtype.kind == "f" else np.rint(fill, out=fill)
+            np.copyto(out.colour[core], fill, "unsafe", todo[core][..., None])
+            todo[core] = False
+        return photo.edited(out.pixels, hole), passes
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the model as a file that `fastfill.load` opens."""
+        self.runtime.save(path)
+
+    def _check_guide(self, guide: Guide | None, shape: tuple[int, ...]) -> None:
+        if guide is not None and not isinstance(guide, Guide):
+            raise InputError(f"the guide must be a fastfill.Guide, got {type(guide).__name__}")
+        kind, trained = "none" if guide is None else guide.kind, self.runtime.config.guides
+        if kind not in trained:
+            raise InputError(f"this model was not trained for the guide kind {kind!r}; it takes: {', '.join(trained)}")
+        if guide is not None and guide.shape != shape:
+            sizes = ["x".join(map(str, reversed(each))) for each in (guide.shape, shape)]
+            raise InputError(f"the guide is {sizes[0]} but the upright photo is {sizes[1]}")
+
+    def _run(
+        self, colour: np.ndarray, known: np.ndarray, guide: np.ndarray | None, random: np.random.Generator
+    ) -> np.ndarray:
+        """The network's fill of [h, w, C] `colour`, for grey, RGB or CMYK."""
+        height, width, channels = colour.shape
+        x = torch.from_numpy(colour).permute(2, 0, 1)[None] * 2 - 1
+        if channels == 4:  # two pictures, of the coloured inks and of the black, so that no separation is redone
+            x = -torch.cat([x[:, :3], x[:, 3:].expand(-1, 3, -1, -1)])
+        hole = torch.from_numpy((~known).astype(np.float32))[None, None]
+        planes = None if guide is None else torch.from_numpy(guide)[None]
+        latent = torch.from_numpy(random.standard_normal((1, self.runtime.config.latent), np.float32))
+        noise = torch.from_numpy(random.standard_normal((1, 2, height, width), np.float32))
+        images = x.expand(-1, 3, -1, -1) * (1 - hole)
+        y = torch.cat([self.runtime(image[None], hole, planes, latent, noise) for image in images])
+        if not y.isfinite().all():
+            raise InputError("the model gave values that are not finite; its weights are damaged or training diverged")
+        if channels == 4:
+            y = -torch.cat([y[:1], y[1:].mean(1, keepdim=True)], 1)
+        elif channels == 1:
+            y = y.mean(1, keepdim=True)
+        return (y[0].permute(1, 2, 0) / 2 + 0.5).clamp(0, 1).contiguous().numpy()
+
+
+def _reopen(alpha: np.ndarray, hole: np.ndarray, white: int) -> None:
+    """Make opaque each hole that was erased from solid surroundings, where the fill would otherwise not show."""
+    erased = hole & (alpha == 0)
+    if not erased.any():
+        return
+    count, labels = cv2.connectedComponents(grow_hole(hole, 1).view(np.uint8))
+    reopened = np.zeros(count, bool)
+    reopened[labels[erased]] = True
+    reopened[labels[~hole & (alpha < white / 2)]] = False
+    alpha[hole & reopened[labels]] = white

@@ -1,0 +1,57 @@
+"""What runs the network: the interface that `Inpainter` relies on, and its PyTorch implementation."""
+
+import os
+import threading
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from fastfill.errors import InputError
+from fastfill.models.config import GeneratorConfig
+from fastfill.models.file import save_model
+from fastfill.models.generator import Generator
+
+
+class Runtime(Protocol):
+    @property
+    def config(self) -> GeneratorConfig: ...
+
+    def __call__(self, image: Tensor, hole: Tensor, guide: Tensor | None, latent: Tensor, noise: Tensor) -> Tensor:
+        """As `Generator.forward`, with CPU tensors in and fp32 on the CPU out. Any thread may call this."""
+
+    def save(self, path: str | os.PathLike[str]) -> None: ...
+
+
+class TorchRuntime:
+    """A generator on one device."""
+
+    def __init__(self, generator: Generator, device: str | torch.device | None = None) -> None:
+        self.device = choose_device(device)
+        self.generator = generator.to(self.device)
+        self.config = generator.config
+        self._lock = threading.Lock()  # one pass occupies the whole device, so a second would only add its memory
+
+    def __call__(self, image: Tensor, hole: Tensor, guide: Tensor | None, latent: Tensor, noise: Tensor) -> Tensor:
+        with self._lock, torch.no_grad():
+            inputs = [None if t is None else t.to(self.device) for t in (image, hole, guide, latent, noise)]
+            return self.generator(*inputs).to("cpu", torch.float32)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        save_model(self.generator, path)
+
+
+def choose_device(name: str | torch.device | None) -> torch.device:
+    """The named device, if it exists; by default a CUDA GPU where there is one, and otherwise the CPU."""
+    if name is None:
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        device = torch.device(name)
+    except RuntimeError as error:
+        raise InputError(f"unknown device {name!r}; use cpu, cuda or cuda:N") from error
+    if device.type == "cpu":
+        return device
+    present = torch.accelerator.current_accelerator(check_available=True)
+    if present is None or present.type != device.type or (device.index or 0) >= torch.accelerator.device_count():
+        raise InputError(f"device {device} is not available; `fastfill doctor` lists the ones that are")
+    return device
