@@ -1,0 +1,68 @@
+"""fastfill train"""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Option
+
+from fastfill.cli.console import say
+from fastfill.errors import InputError, require
+
+
+def train(
+    datasets: Annotated[list[Path], typer.Argument(help="Folders of photos, COCO folders or COCO JSON files.")],
+    out: Annotated[Path, Option("--out", "-o", help="The run's folder.")],
+    preset: Annotated[str | None, Option(help="compact or paper. [default: compact]")] = None,
+    init: Annotated[str | None, Option(help='Fine-tune a model file, a run folder or "bundled".')] = None,
+    size: Annotated[int | None, Option(metavar="PX", help="Side of the training crops.")] = None,
+    batch: Annotated[int | None, Option(help="Images per step, over all processes.")] = None,
+    micro_batch: Annotated[int | None, Option(help="Most images per pass; lower it to save memory.")] = None,
+    images: Annotated[int | None, Option(min=1, help="Stop when the run has seen this many images.")] = None,
+    minutes: Annotated[float | None, Option(help="Stop when the run has trained this long.")] = None,
+    save_every: Annotated[int | None, Option(metavar="IMAGES", help="Between checkpoints and validations.")] = None,
+    seed: Annotated[int | None, Option(help="Decides weights, data order, holes and noise.")] = None,
+    ablation: Annotated[str | None, Option(help="adversarial, perceptual, object, semantic or full.")] = None,
+    config: Annotated[Path | None, Option(metavar="FILE.toml", help="Settings; options win over them.")] = None,
+    validation: Annotated[list[Path] | None, Option(help="A dataset that picks the best model.")] = None,
+    photos: Annotated[Path | None, Option(help="Where COCO JSON files find their photos. [default: images/]")] = None,
+    device: Annotated[str | None, Option(help="cpu, cuda or cuda:N. [default: a GPU if there is one]")] = None,
+) -> None:
+    """Train or fine-tune a model, and write it as model.safetensors in the run's folder.
+
+    The same command again resumes. For several GPUs, start it with torchrun.
+    """
+    from fastfill.train.settings import combine, read_toml
+
+    options: dict[str, Any] = {
+        "preset": preset,
+        "init": init,
+        "batch": batch,
+        "micro_batch": micro_batch,
+        "images": images,
+        "minutes": minutes,
+        "save_every": save_every,
+        "seed": seed,
+        "ablation": ablation,
+        "data": None if size is None else {"size": size},
+    }
+    settings = combine(read_toml(config) if config else {}, {k: v for k, v in options.items() if v is not None})
+
+    import torch
+
+    from fastfill.train import loop
+
+    # Its reports list the unused heads of every backbone; missing weights are an error of ours.
+    notices = require("transformers", "train").logging
+    notices.set_verbosity_error()
+    notices.disable_progress_bar()
+    torch.backends.cudnn.benchmark = True  # shapes are fixed
+    torch.set_flush_denormal(True)  # tiny gradients and Adam moments would otherwise slow a CPU many times over
+    try:
+        finished = loop.train(
+            datasets, out, settings, validation=validation or (), photos=photos, device=device, say=say
+        )
+    except torch.OutOfMemoryError as error:
+        raise InputError("out of memory; a smaller --micro-batch keeps the same batch in more passes") from error
+    if not finished:
+        raise typer.Exit(130)

@@ -1,0 +1,168 @@
+"""Frozen pretrained networks, by Hugging Face name or local folder. Images are [N, 3, H, W] in [-1, 1]."""
+
+import re
+from typing import Any
+
+import safetensors.torch
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fastfill import ops
+from fastfill.errors import InputError, require
+from fastfill.models.layers import unit_rms
+
+IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+CLIP = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
+_TRANSFORMERS = {"clip": "CLIPModel", "clip_vision_model": "CLIPVisionModelWithProjection", "dinov2": "Dinov2Model"}
+_PYRAMIDS = {"upernet": "UperNetForSemanticSegmentation", "resnet": "ResNetModel"}
+_TIMM_RESNETS = {
+    "resnet18": ("basic", [2, 2, 2, 2]),
+    "resnet34": ("basic", [3, 4, 6, 3]),
+    "resnet50": ("bottleneck", [3, 4, 6, 3]),
+    "resnet101": ("bottleneck", [3, 4, 23, 3]),
+}
+_TIMM_NAMES: dict[str, Any] = {
+    r"^conv1": "embedder.embedder.convolution",
+    r"^bn1": "embedder.embedder.normalization",
+    r"^layer(\d)": lambda match: f"encoder.stages.{int(match[1]) - 1}.layers",
+    r"\.conv(\d)": lambda match: f".layer.{int(match[1]) - 1}.convolution",
+    r"\.bn(\d)": lambda match: f".layer.{int(match[1]) - 1}.normalization",
+    r"downsample\.0": "shortcut.convolution",
+    r"downsample\.1": "shortcut.normalization",
+}
+
+
+def _load(name: str, classes: dict[str, str], role: str) -> Any:
+    """The named model with all of its weights, or an error: no other network, and no random layer, stands in."""
+    transformers = require("transformers", "train")
+    try:
+        config, _ = transformers.PreTrainedConfig.get_config_dict(name)
+        kind = config.get("architecture") or config.get("model_type")
+        if kind in _TIMM_RESNETS and "resnet" in classes:
+            model, missing = _timm_resnet(transformers, name, kind)
+        elif kind in classes:
+            model, report = getattr(transformers, classes[kind]).from_pretrained(
+                name, use_safetensors=True, dtype=torch.float32, output_loading_info=True
+            )
+            missing = report["missing_keys"]
+        else:
+            found = f"it is a {kind} model" if kind else "it has no config.json that names a model"
+            raise ValueError(f"{found}, and the kinds that serve are {', '.join(classes)}")
+        if missing := sorted(key for key in missing if not key.endswith("num_batches_tracked")):
+            raise ValueError(f"its file lacks {len(missing)} tensors, such as {missing[0]}")
+    except Exception as error:  # the errors of the hub, its HTTP client and safetensors share no narrower base
+        cause = str(error).strip().partition("\n")[0]
+        raise InputError(f"cannot load the {role} backbone {name}: {cause}") from error
+    return model.eval().requires_grad_(False)
+
+
+def _timm_resnet(transformers: Any, name: str, kind: str) -> tuple[Any, list[str]]:
+    """timm's ResNet as transformers' own, which needs neither timm nor torchvision; and the tensors it lacks."""
+    tensors = {}
+    for key, tensor in safetensors.torch.load_file(transformers.utils.cached_file(name, "model.safetensors")).items():
+        for pattern, replacement in _TIMM_NAMES.items():
+            key = re.sub(pattern, replacement, key)
+        tensors[key] = tensor
+    layer, depths = _TIMM_RESNETS[kind]
+    widths = [
+        len(tensors[f"encoder.stages.{i}.layers.0.layer.{1 + (layer != 'basic')}.convolution.weight"]) for i in range(4)
+    ]
+    stem = len(tensors["embedder.embedder.convolution.weight"])
+    config = transformers.ResNetConfig(embedding_size=stem, hidden_sizes=widths, depths=depths, layer_type=layer)
+    model = transformers.ResNetModel(config)
+    return model, model.load_state_dict(tensors, strict=False).missing_keys
+
+
+class Normalise(nn.Module):
+    """From [-1, 1] to what a network was trained on, given the mean and deviation of pixels in [0, 1]."""
+
+    def __init__(self, mean: tuple[float, ...], std: tuple[float, ...]) -> None:
+        super().__init__()
+        centre, spread = torch.tensor([mean, std]).view(2, 3, 1, 1)
+        self.scale, self.shift = nn.Buffer(0.5 / spread), nn.Buffer((0.5 - centre) / spread)
+
+    def forward(self, image: Tensor) -> Tensor:
+        return image * self.scale + self.shift
+
+
+class ClassToken(nn.Module):
+    """A vision transformer's summary [N, width] of an image resized to `size`, at unit RMS."""
+
+    def __init__(self, name: str, size: int) -> None:
+        super().__init__()
+        model = _load(name, _TRANSFORMERS, "semantic")
+        clip = hasattr(model, "visual_projection")
+        self.size, self.normalise = size, Normalise(*(CLIP if clip else IMAGENET))
+        self.body = model.vision_model if clip else model
+        self.project = model.visual_projection if clip else nn.Identity()
+        self.width: int = model.visual_projection.out_features if clip else model.config.hidden_size
+        self.options = {"interpolate_pos_encoding": True} if clip else {}
+        if size % (patch := self.body.config.patch_size):
+            raise InputError(f"discriminator.semantic_size must be a multiple of {patch} for {name}, got {size}")
+
+    def forward(self, image: Tensor) -> Tensor:
+        pixels = self.normalise(F.adaptive_avg_pool2d(image, self.size))
+        return unit_rms(self.project(self.body(pixel_values=pixels, **self.options).pooler_output).float())
+
+
+class Pyramid(nn.Module):
+    """The outputs of the first `stages` stages of a ResNet, or of a UPerNet's encoder; `widths` are their channels."""
+
+    def __init__(self, name: str, stages: int) -> None:
+        super().__init__()
+        model = _load(name, _PYRAMIDS, "perceptual")
+        model = getattr(model, "backbone", model)
+        resnet = model.config.model_type == "resnet"
+        if resnet and model.config.hidden_act != "relu":
+            raise InputError(f"the perceptual backbone {name} uses {model.config.hidden_act}; a ResNet must use relu")
+        widths = model.config.hidden_sizes if resnet else model.channels
+        if stages > len(widths):
+            raise InputError(f"the perceptual backbone {name} has {len(widths)} stages, and the losses need {stages}")
+        self.widths: list[int] = list(widths[:stages])
+        self.normalise = Normalise(*IMAGENET)
+        self.body = FoldedResNet(model, stages) if resnet else model
+
+    def forward(self, image: Tensor) -> list[Tensor]:
+        maps = self.body(self.normalise(image))
+        return maps if isinstance(maps, list) else list(maps.feature_maps[: len(self.widths)])
+
+
+class FoldedResNet(nn.Module):
+    """A transformers ResNet on the fused convolution: batch norm, residual and ReLU all go into its epilogue."""
+
+    def __init__(self, model: Any, stages: int) -> None:
+        super().__init__()
+        self.stem = _FoldedConv(model.embedder.embedder, ops.RELU)
+        self.stages = nn.ModuleList(nn.Sequential(*map(_Block, s.layers)) for s in model.encoder.stages[:stages])
+
+    def forward(self, x: Tensor) -> list[Tensor]:
+        x, maps = F.max_pool2d(self.stem(x), 3, 2, 1), []
+        for stage in self.stages:
+            x = stage(x)
+            maps.append(x)
+        return maps
+
+
+class _Block(nn.Module):
+    def __init__(self, block: Any) -> None:
+        super().__init__()
+        *inner, self.last = (_FoldedConv(layer, ops.RELU) for layer in block.layer)
+        self.inner = nn.Sequential(*inner)
+        plain = isinstance(block.shortcut, nn.Identity)
+        self.shortcut = block.shortcut if plain else _FoldedConv(block.shortcut, ops.LINEAR)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.last(self.inner(x), add=self.shortcut(x))
+
+
+class _FoldedConv(nn.Module):
+    def __init__(self, layer: Any, act: ops.Activation) -> None:
+        super().__init__()
+        conv = nn.utils.fuse_conv_bn_eval(layer.convolution, layer.normalization)
+        assert conv.bias is not None
+        self.weight, self.bias = nn.Buffer(conv.weight.detach()), nn.Buffer(conv.bias.detach())
+        self.stride, self.act = conv.stride[0], act
+
+    def forward(self, x: Tensor, add: Tensor | None = None) -> Tensor:
+        return ops.conv2d(x, self.weight, stride=self.stride, bias=self.bias, add=add, act=self.act)

@@ -1,0 +1,172 @@
+"""The discriminators of arXiv 2212.06310, which judge a whole image or one object, and two light ones for patches."""
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fastfill import ops
+from fastfill.models.layers import Conv, GuideEmbedding, Linear
+from fastfill.ops import LINEAR, LRELU, Activation
+
+
+class View(NamedTuple):
+    """What a discriminator is shown."""
+
+    image: Tensor  # [N, 3, H, W]
+    masks: Tensor  # [N, 1, H, W], the hole; or [N, 2, H, W], the hole and the object
+    guide: Tensor | None = None  # uint8 [N, 3, H, W]
+    features: Sequence[Tensor] = ()  # a frozen network's, of `image`
+
+    def detach(self) -> "View":
+        return self._replace(image=self.image.detach(), features=[f.detach() for f in self.features])
+
+
+class Verdict(NamedTuple):
+    logits: list[Tensor]  # each [N, 1] for whole images, or [N, 1, h, w] for patches
+    hidden: list[Tensor]  # maps for feature matching
+
+
+def _widths(size: int, first: int, most: int) -> tuple[list[int], int]:
+    """The channels at each scale while `size` halves to between 4 and 7, and that last size."""
+    halvings = size.bit_length() - 3
+    return [min(first << i, most) for i in range(halvings + 1)], size >> halvings
+
+
+class _Stem(nn.Module):
+    def __init__(self, masks: int, embedding: int, width: int) -> None:
+        super().__init__()
+        self.embed = GuideEmbedding(embedding)
+        self.conv = Conv(3 + masks + self.embed.channels, width, 1)
+
+    def forward(self, image: Tensor, masks: Tensor, guide: Tensor) -> Tensor:
+        return self.conv(ops.cat([image, masks - 0.5, self.embed(guide)]))
+
+
+class _ResidualBlock(nn.Module):
+    """(act(down(act(conv x))) + conv(downsample x)) / √2, with the √2 folded into both branches."""
+
+    def __init__(self, cin: int, cout: int) -> None:
+        super().__init__()
+        self.conv = Conv(cin, cin, 3)
+        self.down = Conv(cin, cout, 3, down=2, act=LRELU.scaled(math.sqrt(0.5)))
+        self.skip = Conv(cin, cout, 1, down=2, act=LINEAR, bias=False, gain=math.sqrt(0.5))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down(self.conv(x), skip=self.skip(x))
+
+
+def minibatch_stddev(x: Tensor) -> Tensor:
+    """Append a channel: the mean deviation within groups of up to four samples (i, i + N/G, ...)."""
+    n, _, h, w = x.shape
+    group = next(g for g in (4, 3, 2, 1) if n % g == 0)
+    deviation = (x.unflatten(0, (group, -1)).var(0, correction=0) + 1e-8).sqrt().mean((1, 2, 3), keepdim=True)
+    return ops.cat([x, deviation.repeat(group, 1, h, w)])
+
+
+class ResidualDiscriminator(nn.Module):
+    """StyleGAN2's, for views of `size` pixels with `masks` planes of masks."""
+
+    def __init__(self, size: int, masks: int, width: int, max_width: int, embedding: int) -> None:
+        super().__init__()
+        widths, side = _widths(size, width, max_width)
+        self.stem = _Stem(masks, embedding, widths[0])
+        self.blocks = nn.Sequential(*(_ResidualBlock(*pair) for pair in pairwise(widths)))
+        self.conv = Conv(widths[-1] + 1, widths[-1], 3)
+        self.head = nn.Sequential(Linear(widths[-1] * side * side, max_width, act=LRELU), Linear(max_width, 1))
+
+    def forward(self, view: View) -> Verdict:
+        x = self.blocks(self.stem(view.image, view.masks, view.guide))
+        with torch.autocast(x.device.type, enabled=False):  # the deviation is a small difference of large values
+            x = self.conv(minibatch_stddev(x.to(self.conv.weight.dtype)))
+        return Verdict([self.head(x.flatten(1))], [])
+
+
+class SemanticDiscriminator(nn.Module):
+    """A trainable branch on the view at `size` pixels, joined with a frozen transformer's `token`-wide summary."""
+
+    def __init__(self, size: int, masks: int, width: int, max_width: int, embedding: int, token: int) -> None:
+        super().__init__()
+        widths, side = _widths(size, width, max_width)
+        self.size = size
+        self.stem = _Stem(masks, embedding, widths[0])
+        self.downs = nn.Sequential(*(Conv(*pair, 3, down=2) for pair in pairwise(widths)))
+        self.summary = Linear(widths[-1] * side * side, max_width, act=LRELU)
+        self.head = nn.Sequential(Linear(max_width + token, max_width, act=LRELU), Linear(max_width, 1))
+
+    def forward(self, view: View) -> Verdict:
+        image, masks, guide, (token,) = view
+        assert guide is not None
+        if image.shape[2] != self.size:
+            image, masks = (F.adaptive_avg_pool2d(t, self.size) for t in (image, masks))
+            guide = F.interpolate(guide, self.size, mode="nearest-exact")
+        summary = self.summary(self.downs(self.stem(image, masks, guide)).flatten(1))
+        return Verdict([self.head(torch.cat([summary, token], 1))], [])
+
+
+class SpectralConv(nn.Module):
+    """A convolution whose weight is divided by its largest singular value (arXiv 1802.05957).
+
+    `refresh` tracks that value, once per optimiser step rather than per call, so that all passes of a step see one
+    network.
+    """
+
+    def __init__(self, cin: int, cout: int, k: int, *, down: int = 1, act: Activation = LRELU, gain: float = 1) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(cout, cin, k, k))
+        self.bias = nn.Parameter(torch.zeros(cout))
+        self.left, self.right = nn.Buffer(torch.randn(cout)), nn.Buffer(torch.empty(cin * k * k))
+        self.down, self.act, self.gain = down, act, gain
+        for _ in range(15):
+            self.refresh()
+
+    @torch.no_grad()
+    def refresh(self) -> None:
+        """One power iteration."""
+        matrix = self.weight.flatten(1)
+        F.normalize(self.left @ matrix, dim=0, out=self.right)
+        F.normalize(matrix @ self.right, dim=0, out=self.left)
+
+    def forward(self, x: Tensor) -> Tensor:
+        with torch.autocast(x.device.type, enabled=False):
+            weight = self.weight / (self.left @ self.weight.flatten(1) @ self.right)
+        return ops.conv2d(x, weight, down=self.down, weight_gain=self.gain, bias=self.bias, act=self.act)
+
+
+class ProjectedDiscriminator(nn.Module):
+    """A small head on each map of a frozen network (after arXiv 2111.01007); `channels` are the maps' widths."""
+
+    def __init__(self, channels: Sequence[int], width: int) -> None:
+        super().__init__()
+        self.bodies = nn.ModuleList(SpectralConv(c, width, 3, gain=2) for c in channels)
+        self.heads = nn.ModuleList(SpectralConv(width, 1, 1, act=LINEAR, gain=2) for _ in channels)
+
+    def forward(self, view: View) -> Verdict:
+        hidden = [body(x) for body, x in zip(self.bodies, view.features, strict=False)]
+        return Verdict([head(x).float() for head, x in zip(self.heads, hidden, strict=True)], hidden)
+
+
+class PatchDiscriminator(nn.Module):
+    """Judges patches of about 40 pixels from their colours alone."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(
+            [
+                SpectralConv(12, width, 3, gain=4),
+                SpectralConv(width, 2 * width, 3, down=2, gain=2),
+                SpectralConv(2 * width, 2 * width, 3, down=2, gain=2),
+            ]
+        )
+        self.head = SpectralConv(2 * width, 1, 1, act=LINEAR, gain=2)
+
+    def forward(self, view: View) -> Verdict:
+        height, width = view.image.shape[2:]
+        maps = [F.pixel_unshuffle(view.image[:, :, height % 2 :, width % 2 :], 2)]
+        for layer in self.layers:
+            maps.append(layer(maps[-1]))
+        return Verdict([self.head(maps[-1]).float()], maps[2:])

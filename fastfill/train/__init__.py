@@ -1,0 +1,1 @@
+"""Training: `settings.configure` makes a `config.TrainConfig`, and `loop.train` runs it."""

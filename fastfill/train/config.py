@@ -1,0 +1,179 @@
+"""Everything that defines a training run, and the presets. docs/train.md describes each setting."""
+
+import math
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal
+
+from fastfill.data.plan import DataConfig
+from fastfill.errors import InputError
+from fastfill.models.config import GENERATORS, GeneratorConfig
+
+PAPER_DISCRIMINATORS = ("image", "object", "semantic", "semantic_object")
+PATCH_DISCRIMINATORS = ("projected", "patch")
+
+
+def _check(section: Any, prefix: str, **least: float) -> None:
+    """Every number in `section` must be finite, and at least 0 or what `least` says."""
+    for name in (f.name for f in fields(section)):
+        value, low = getattr(section, name), least.get(name, 0)
+        numbers = value if isinstance(value, tuple) else [value]
+        if not all(low <= x < math.inf for x in numbers if isinstance(x, int | float)):
+            raise InputError(f"{prefix}{name} must be finite and at least {low}, got {value}")
+
+
+@dataclass(frozen=True)
+class LossConfig:
+    """Weights in the generator's loss. A term of weight 0 is not computed, and its network is not built."""
+
+    image: float = 1.0
+    object: float = 1.0
+    semantic: float = 1.0
+    semantic_object: float = 1.0
+    projected: float = 0.0
+    patch: float = 0.0
+    matching: float = 0.0
+    perceptual: tuple[float, ...] = (10.0, 10.0, 10.0, 10.0)  # one for each stage
+    pixel: float = 0.0
+    backbone: str = "openmmlab/upernet-convnext-tiny"
+    r1: float = 10.0
+    r1_every: int = 16  # steps
+    warmup: int = 0  # images over which the discriminators' terms rise from 0
+    hole_floor: float = 1.0  # per-pixel terms are divided by the hole's share of the frame, but by no less than this
+    shift: int = 0  # per-pixel terms see the frame rolled by up to this many pixels
+
+    def __post_init__(self) -> None:
+        _check(self, "loss.", r1_every=1, hole_floor=0.001)
+        if self.matching and not (self.projected or self.patch):
+            raise InputError("loss.matching needs loss.projected or loss.patch, whose features it matches")
+        if not (self.discriminators or self.pixel or any(self.perceptual)):
+            raise InputError("no loss is left to train with; give one a weight, or use labelled data for object terms")
+
+    @property
+    def discriminators(self) -> list[str]:
+        return [name for name in PAPER_DISCRIMINATORS + PATCH_DISCRIMINATORS if getattr(self, name)]
+
+
+@dataclass(frozen=True)
+class DiscriminatorConfig:
+    width: int = 64
+    max_width: int = 512
+    embedding: int = 16
+    object_size: int = 224
+    semantic_size: int = 224
+    backbone: str = "openai/clip-vit-base-patch32"
+    projected_stages: int = 3
+    projected_width: int = 64
+    patch_width: int = 32
+
+    def __post_init__(self) -> None:
+        _check(self, "discriminator.", **{f.name: 8 if f.name.endswith("size") else 1 for f in fields(self)})
+
+
+@dataclass(frozen=True)
+class OptimizerConfig:
+    rate: float = 0.001
+    discriminator_rate: float = 0.001
+    fine_tune: float = 1.0  # multiplies the generator's rate when it starts from `init`
+    betas: tuple[float, float] = (0.0, 0.99)
+    warmup: int = 0  # images
+    decay: float = 0.0  # the last share of the budget, over which the rates fall linearly to 0
+    ema: int = 10_000  # half-life in images
+    ema_ramp: float = 0.05  # the half-life is at most this share of the images seen; 0 turns the ramp off
+
+    def __post_init__(self) -> None:
+        _check(self, "optimizer.")
+        if max(self.betas) >= 1 or self.decay > 1:
+            raise InputError("optimizer.betas must be under 1, and optimizer.decay at most 1")
+
+
+@dataclass(frozen=True)
+class ValidationConfig:
+    images: int = 256  # 0 turns validation off
+    backbone: str = "facebook/dinov2-small"
+    tolerance: float = 0.25  # a hole distance this share above the best one counts as divergence
+
+    def __post_init__(self) -> None:
+        _check(self, "validation.")
+
+
+@dataclass(frozen=True)
+class TrainConfig:
+    """The defaults are the `paper` preset. Intervals count images."""
+
+    images: int = 25_000_000  # 0 is no limit
+    minutes: float = 0.0  # 0 is no limit
+    batch: int = 32  # over all processes
+    micro_batch: int = 4  # the most images that one process takes in one pass; 0 is no limit
+    seed: int = 0
+    init: str = ""
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    save_every: int = 100_000
+    log_every: int = 4_000
+    generator: GeneratorConfig = GENERATORS["paper"]
+    data: DataConfig = field(default_factory=lambda: DataConfig(guides=_ALL_GUIDES, workers=4))
+    loss: LossConfig = LossConfig()
+    discriminator: DiscriminatorConfig = DiscriminatorConfig()
+    optimizer: OptimizerConfig = OptimizerConfig()
+    validation: ValidationConfig = ValidationConfig()
+
+    def __post_init__(self) -> None:
+        _check(self, "", batch=1, save_every=1, log_every=1)
+        if not (self.images or self.minutes):
+            raise InputError("a run needs a budget: set images or minutes")
+
+
+_ALL_GUIDES = {"none": 0.3, "panoptic": 0.3, "semantic": 0.15, "instance-edge": 0.1, "edge": 0.15}
+
+PRESETS = {
+    "paper": TrainConfig(),
+    "compact": TrainConfig(
+        images=10_000,
+        batch=8,
+        micro_batch=0,
+        save_every=2_000,
+        log_every=200,
+        generator=GENERATORS["compact"],
+        data=DataConfig(
+            size=128,
+            masks={"comodgan": 0.3, "brush": 0.4, "object-aware": 0.3},
+            guides={**_ALL_GUIDES, "none": 1.0},
+            crop=(0.4, 1.0),
+        ),
+        loss=LossConfig(
+            image=0.02,
+            object=0.02,
+            semantic=0.02,
+            semantic_object=0.02,
+            projected=0.1,
+            perceptual=(1.0, 1.5, 2.0),
+            pixel=1.0,
+            backbone="timm/resnet18.a1_in1k",
+            r1=1.0,
+            warmup=2_000,
+            hole_floor=0.15,
+            shift=16,
+        ),
+        discriminator=DiscriminatorConfig(
+            width=16, max_width=64, embedding=4, object_size=56, semantic_size=56, backbone="facebook/dinov2-small"
+        ),
+        optimizer=OptimizerConfig(
+            rate=0.008, discriminator_rate=0.004, fine_tune=0.25, betas=(0.5, 0.99), warmup=400, decay=0.5, ema=2_000
+        ),
+        validation=ValidationConfig(images=32),
+    ),
+}
+
+ABLATIONS = {
+    "adversarial": ("image",),
+    "perceptual": ("image", "perceptual"),
+    "object": ("image", "perceptual", "object"),
+    "semantic": ("image", "perceptual", "semantic"),
+    "full": ("perceptual", *PAPER_DISCRIMINATORS),
+}
+"""The rows of the paper's ablation, each with the terms of the loss that it keeps."""
+
+ADJUSTABLE = (
+    *("images", "minutes", "save_every", "log_every", "micro_batch"),
+    *("data.loader", "data.workers", "data.cache_mb"),
+)
+"""The settings that may change when a run resumes."""

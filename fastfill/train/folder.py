@@ -1,0 +1,106 @@
+"""A run's folder. The checkpoint is its one source of truth: models and logs are brought in line with it on resume."""
+
+import json
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fastfill.errors import InputError, require
+from fastfill.files import atomic
+from fastfill.inpaint import MODEL_FILE
+from fastfill.models.file import save_model
+from fastfill.models.generator import Generator
+from fastfill.train.checkpoint import Record, read_record
+from fastfill.train.config import ADJUSTABLE
+from fastfill.train.settings import differences
+
+CHECKPOINT_FILE = "checkpoint.safetensors"
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path, self.checkpoint, self.model = path, path / CHECKPOINT_FILE, path / MODEL_FILE
+        self.best, self.log, self.settings = path / "best.safetensors", path / "log.jsonl", path / "run.json"
+        self._board: Any = None
+
+    def record(self) -> Record | None:
+        """What the checkpoint says, or None if the run has yet to make one."""
+        if self.checkpoint.exists():
+            return read_record(self.checkpoint)
+        for file in (self.model, self.best):
+            if file.exists():
+                raise InputError(f"{file} exists, without a checkpoint to resume from; train into another folder")
+        return None
+
+    def check_unchanged(self, old: dict[str, Any], new: dict[str, Any]) -> None:
+        changed = {name: pair for name, pair in differences(old, new).items() if name not in ADJUSTABLE}
+        if changed:
+            listed = "; ".join(f"{name} was {a!r} and is now {b!r}" for name, (a, b) in changed.items())
+            raise InputError(
+                f"{self.path} is a run with other settings: {listed}. To go on from it with these, "
+                f"train into another folder with --init {self.path}"
+            )
+
+    @contextmanager
+    def lock(self) -> Iterator[None]:
+        """Keep other runs out. The system drops the lock when its process dies, however it dies."""
+        filelock = require("filelock", "train")
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            held = filelock.FileLock(self.path / ".lock").acquire(timeout=0)
+        except filelock.Timeout as error:
+            raise InputError(f"another process is training in {self.path}") from error
+        with held:
+            yield
+
+    @contextmanager
+    def writing(self, record: Record) -> Iterator[None]:
+        """Drop whatever a killed run wrote after its checkpoint, and open the logs."""
+        require("tensorboard", "train")
+        from torch.utils.tensorboard import SummaryWriter
+
+        for leftover in (*self.path.glob(".*.partial"), *self.path.glob("samples/.*.partial")):
+            leftover.unlink()
+        with atomic(self.settings) as scratch:
+            scratch.write_text(json.dumps(record.settings, indent=2) + "\n")
+        if self.log.exists():
+            with self.log.open("rb+") as log:
+                log.truncate(sum(len(line) for line in log if _logged_by(line, record.images)))
+        self._board = SummaryWriter(str(self.path / "tensorboard"), purge_step=record.images + 1)
+        try:
+            yield
+        finally:
+            with suppress(OSError):  # a full disk has been reported by now, or has cost nothing
+                self._board.close()
+
+    def write(self, images: int, values: dict[str, float], **notes: str) -> None:
+        """Log a line. JSON has no NaN, so a value that is not finite is null."""
+        finite = {name: value if math.isfinite(value) else None for name, value in values.items()}
+        with self.log.open("a") as log:
+            log.write(json.dumps({"images": images, **finite, **notes}) + "\n")
+        for name, value in values.items():
+            self._board.add_scalar(name, value, images)
+
+    def samples(self, images: int) -> Path:
+        return self.path / "samples" / f"{images:09d}.jpg"
+
+    def show(self, images: int, grid: np.ndarray) -> None:
+        self._board.add_image("samples", grid, images, dataformats="HWC")
+        self._board.flush()
+
+    def publish(self, generator: Generator, record: Record) -> None:
+        """Write the models that follow from the checkpoint."""
+        save_model(generator, self.model)
+        if record.best_images == record.images:
+            save_model(generator, self.best)
+
+
+def _logged_by(line: bytes, images: int) -> bool:
+    try:
+        return line.endswith(b"\n") and json.loads(line)["images"] <= images
+    except ValueError:  # cut short by a kill or a full disk
+        return False

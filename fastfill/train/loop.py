@@ -1,0 +1,252 @@
+"""The one training loop."""
+
+import dataclasses
+import json
+import math
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+
+from fastfill.data.datasets import Dataset
+from fastfill.data.loader import batches
+from fastfill.errors import InputError
+from fastfill.models.file import BUNDLED, load_model
+from fastfill.models.generator import Generator
+from fastfill.train import checkpoint
+from fastfill.train.checkpoint import Record
+from fastfill.train.cluster import Cluster, join
+from fastfill.train.config import PRESETS, TrainConfig
+from fastfill.train.folder import CHECKPOINT_FILE, MODEL_FILE, RunFolder
+from fastfill.train.settings import Settings, configure, override
+from fastfill.train.trainer import Trainer
+from fastfill.train.validation import Validation
+
+Say = Callable[[str], None]
+
+
+def train(
+    datasets: Sequence[Path],
+    out: Path,
+    settings: Settings,
+    *,
+    validation: Sequence[Path] = (),
+    photos: Path | None = None,
+    device: str | None = None,
+    say: Say = print,
+) -> bool:
+    """Start or resume the run in `out`. Returns False if a signal stopped it, at a checkpoint, before its end.
+
+    `settings` is shaped like the TOML file, and `photos` is where COCO JSON files find their photos.
+    """
+    config = configure({**settings, "generator": {}} if settings.get("init") else settings)  # fail before the slow part
+    with join(device) as cluster, ExitStack() as stack:
+        say = say if cluster.leads else lambda _: None
+        dataset = Dataset.open(datasets, photos)
+        held_out = Dataset.open(validation) if validation else dataset
+        for source in (*dataset.sources, *held_out.sources):
+            if not source.records and out.resolve().is_relative_to(source.root.resolve()):
+                raise InputError(f"{out} is inside the dataset {source.root}, which its sample grids would join")
+        folder = RunFolder(out)
+        if cluster.leads:
+            stack.enter_context(folder.lock())
+        saved, start = folder.record(), None
+        if config.init and saved:
+            config = configure(settings, override(PRESETS["paper"].generator, saved.settings["generator"]))
+        elif config.init:
+            start = load_model(_model_path(config.init))
+            config = configure(settings, start.config)
+        config = _fit_to_data(config, dataset, say)
+        described = dataclasses.asdict(config) | {"dataset": _describe(dataset), "validation set": _describe(held_out)}
+        if not validation:
+            described["validation set"] = None
+        record = Record(json.loads(json.dumps(described)))
+        if saved:
+            folder.check_unchanged(saved.settings, record.settings)
+            record = dataclasses.replace(saved, settings=record.settings)
+
+        trainer = Trainer(config, cluster)
+        if saved:
+            checkpoint.restore(folder.checkpoint, trainer)
+            say(f"resuming {out} at {record.images:,} images")
+        elif start:
+            _start_from(start, trainer, say)
+        say(_summary(trainer, dataset))
+        if config.validation.images and not validation:
+            say("validation uses training photos; --validation gives it photos of its own")
+        run = _Run(trainer, Validation(held_out, config, cluster), folder, record, say)
+        cluster.most(0)  # every process has read the folder before the first one writes to it
+        if cluster.leads:
+            stack.enter_context(folder.writing(record))
+            if saved:
+                folder.publish(trainer.ema, record)
+        return run.to_end(dataset)
+
+
+def _describe(dataset: Dataset) -> str:
+    return f"{len(dataset)} photos ({dataset.fingerprint})"
+
+
+def _model_path(init: str) -> Path:
+    path = BUNDLED if init == "bundled" else Path(init)
+    return path / MODEL_FILE if path.is_dir() else path
+
+
+def _fit_to_data(config: TrainConfig, dataset: Dataset, say: Say) -> TrainConfig:
+    """Drop what needs labels if there are none, and record the kinds of guide that the generator will have seen."""
+    kinds = {kind for kind, weight in config.data.guides.items() if weight}
+    if not dataset.has_labels:
+        say("the photos have no labels: training without the object terms, and without guides other than edges")
+        kinds = kinds & {"none", "edge"} or {"none"}
+        config = override(config, {"loss": {"object": 0, "semantic_object": 0}})
+    elif not kinds & {"none", "edge"} and not all(map(dataset.labelled, range(len(dataset)))):
+        kinds.add("none")
+    if config.init:
+        kinds.update(config.generator.guides)
+    return override(config, {"generator": {"guides": sorted(kinds)}})
+
+
+def _start_from(model: Generator, trainer: Trainer, say: Say) -> None:
+    init = trainer.config.init
+    if names := checkpoint.unmatched(trainer.generator.state_dict(), model.state_dict()):
+        raise InputError(f"the generator settings do not fit {init}; these tensors do not match: {names}")
+    for generator in (trainer.generator, trainer.ema):
+        generator.load_state_dict(model.state_dict())
+    say(f"fine-tuning {init}")
+    if (path := Path(init, CHECKPOINT_FILE)).is_file():
+        for note in checkpoint.adopt_discriminators(path, trainer):
+            say(note)
+
+
+def _summary(trainer: Trainer, dataset: Dataset) -> str:
+    config, cluster = trainer.config, trainer.cluster
+    return (
+        f"training {sum(w.numel() for w in trainer.generator.parameters()) / 1e6:.1f}M parameters on "
+        f"{len(dataset):,} photos at {config.data.size} px, in {'bf16' if trainer.mixed else 'fp32'} on "
+        f"{cluster.device.type}; batch {config.batch} = {cluster.world} x {trainer.passes} x {trainer.micro} "
+        f"(processes, passes, images); discriminators: {', '.join(trainer.discriminators) or 'none'}"
+    )
+
+
+class _Run:
+    def __init__(self, trainer: Trainer, validation: Validation, folder: RunFolder, record: Record, say: Say) -> None:
+        self.trainer, self.validation, self.folder, self.record, self.say = trainer, validation, folder, record, say
+        self.config: TrainConfig = trainer.config
+        self.cluster: Cluster = trainer.cluster
+        self.logged, self.status = record.images, ""
+
+    @property
+    def progress(self) -> float:
+        """The share of the budget that is spent."""
+        budgets = (self.record.images, self.config.images), (self.record.seconds, 60 * self.config.minutes)
+        return min(1, max(spent / budget for spent, budget in budgets if budget))
+
+    def _due(self, every: int) -> bool:
+        return self.record.images % every < self.config.batch
+
+    def to_end(self, dataset: Dataset) -> bool:
+        trainer, config, cluster, record = self.trainer, self.config, self.cluster, self.record
+        if self.progress == 1:
+            self.say(f"the run is complete; raise --images or --minutes to go on. The model is {self.folder.model}")
+            return True
+        data = batches(
+            dataset,
+            config.data,
+            batch=trainer.micro,
+            seed=config.seed,
+            start=record.images,
+            rank=cluster.rank,
+            world=cluster.world,
+            device=cluster.device,
+        )
+        origin, stopped = time.monotonic() - record.seconds, 0.0
+        console = Console(stderr=True)
+        live = cluster.leads and console.is_terminal
+        columns = BarColumn(), TaskProgressColumn(), TimeRemainingColumn(), TextColumn("{task.description}")
+        with (
+            _stop_requests() as stop,
+            Progress(*columns, console=console, disable=not live, refresh_per_second=1) as bar,
+        ):
+            task = bar.add_task("", total=1, completed=self.progress)
+            trainer.clock.lap("other")
+            while self.progress < 1 and not stopped:
+                trainer.step(data, self.progress)
+                record.images = trainer.images
+                record.seconds, stopped = cluster.most(time.monotonic() - origin, stop.is_set())
+                saving = self._due(config.save_every) or self.progress == 1 or stopped
+                if saving or self._due(config.log_every):
+                    self._log(len(dataset.skipped))
+                    if not live:
+                        self.say(f"{self.progress:4.0%}  {record.images:,} images{self.status}")
+                if saving:
+                    self._save(validate=not stopped or self._due(config.save_every) or self.progress == 1)
+                bar.update(task, completed=self.progress, description=f"{record.images:,} images{self.status}")
+                trainer.clock.lap("other")
+        if self.progress < 1:
+            self.say(f"stopped at {record.images:,} images; the same command resumes")
+        else:
+            self.say(f"wrote {self.folder.model}")
+        return self.progress == 1
+
+    def _log(self, skipped: int) -> None:
+        losses, phases = self.trainer.means.read(), self.trainer.clock.read()
+        images, self.logged = self.record.images - self.logged, self.record.images
+        phases.pop("other", None)
+        busy = sum(phases.values())
+        (wait,) = self.cluster.most(phases["data"] / busy)
+        self.status = f"  {images / busy:.1f} images/s  data wait {wait:.0%}  loss {losses['generator/total']:.3f}"
+        values = {
+            "seconds": self.record.seconds,
+            "images_per_second": images / busy,
+            "data_wait": wait,
+            "skipped_files": skipped,
+            "rate": self.trainer.optimizers["generator"].param_groups[0]["lr"],
+            **{f"ms_per_step/{phase}": 1000 * spent * self.config.batch / images for phase, spent in phases.items()},
+        }
+        broken = [name for name, value in losses.items() if not math.isfinite(value)]
+        self._write(values | losses, f"these losses are not finite: {', '.join(broken)}" if broken else "")
+
+    def _write(self, values: dict[str, float], divergence: str) -> None:
+        if divergence:
+            kept = f"; {self.folder.best} keeps the model from {self.record.best_images} images"
+            self.say(f"warning: training may have diverged: {divergence}{kept if self.record.best_images else ''}")
+        if self.cluster.leads:
+            self.folder.write(self.record.images, values, **({"diverged": divergence} if divergence else {}))
+
+    def _save(self, validate: bool) -> None:
+        record, ema = self.record, self.trainer.ema
+        if validate and (scores := self.validation.scores(ema)):
+            distance, best = scores["distance"], record.best_distance
+            self.say(f"validation at {record.images:,} images: " + ", ".join(f"{k} {v:.3f}" for k, v in scores.items()))
+            limit = math.inf if best is None else best * (1 + self.config.validation.tolerance)
+            divergence = "" if distance <= limit else f"hole distance is {distance:.3f}, and its best was {best}"
+            if distance < (math.inf if best is None else best):
+                record.best_distance, record.best_images = distance, record.images
+            self._write({f"validation/{name}": value for name, value in scores.items()}, divergence)
+        if self.cluster.leads:
+            checkpoint.save(self.folder.checkpoint, self.trainer, record)
+            self.folder.publish(ema, record)
+            if validate:
+                self.folder.show(record.images, self.validation.draw(ema, self.folder.samples(record.images)))
+
+
+@contextmanager
+def _stop_requests() -> Iterator[threading.Event]:
+    """Ctrl-C or SIGTERM asks for a checkpoint and a stop after this step. A second Ctrl-C stops at once."""
+    stop = threading.Event()
+
+    def request(number: int, _: object) -> None:
+        if stop.is_set() and number == signal.SIGINT:
+            raise KeyboardInterrupt
+        stop.set()
+
+    with ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                stack.callback(signal.signal, number, signal.signal(number, request))
+        yield stop

@@ -1,0 +1,134 @@
+"""What each discriminator is shown, and every term of the loss. Each term is a mean over the images of a batch."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fastfill import ops
+from fastfill.data.loader import Batch
+from fastfill.models import discriminators as networks
+from fastfill.models.backbones import ClassToken, Pyramid
+from fastfill.models.discriminators import Verdict, View
+from fastfill.train.config import TrainConfig
+
+LEVELS = {
+    "image": "frame",
+    "semantic": "frame",
+    "object": "crop",
+    "semantic_object": "crop",
+    "projected": "patches",
+    "patch": "patches",
+}
+"""The view that each discriminator judges."""
+
+
+class Backbones(nn.Module):
+    """The frozen networks that the configured terms need."""
+
+    def __init__(self, config: TrainConfig) -> None:
+        super().__init__()
+        loss, sizes = config.loss, config.discriminator
+        stages = max((i + 1 for i, weight in enumerate(loss.perceptual) if weight), default=0)
+        stages = max(stages, sizes.projected_stages if loss.projected else 0)
+        self.pyramid = Pyramid(loss.backbone, stages) if stages else None
+        self.token = ClassToken(sizes.backbone, sizes.semantic_size) if loss.semantic or loss.semantic_object else None
+
+
+def build_discriminator(name: str, config: TrainConfig, backbones: Backbones) -> nn.Module:
+    d, masks = config.discriminator, 2 if LEVELS[name] == "crop" else 1
+    if name in ("image", "object"):
+        size = d.object_size if name == "object" else config.data.size
+        return networks.ResidualDiscriminator(size, masks, d.width, d.max_width, d.embedding)
+    if name == "patch":
+        return networks.PatchDiscriminator(d.patch_width)
+    if name == "projected":
+        assert backbones.pyramid is not None
+        return networks.ProjectedDiscriminator(backbones.pyramid.widths[: d.projected_stages], d.projected_width)
+    assert backbones.token is not None
+    return networks.SemanticDiscriminator(
+        d.semantic_size, masks, d.width, d.max_width, d.embedding, backbones.token.width
+    )
+
+
+class Losses:
+    """The terms for one batch. `shift` (rows, columns) rolls the frame under the per-pixel terms.
+
+    A strided network is blind to some patterns that repeat with its stride, and a generator that always meets
+    it in the same phase learns to draw them as grids.
+    """
+
+    def __init__(self, config: TrainConfig, backbones: Backbones, batch: Batch, shift: tuple[int, int]) -> None:
+        self.config, self.backbones, self.batch, self.shift = config.loss, backbones, batch, shift
+        self.levels = {LEVELS[name] for name in self.config.discriminators}
+        self.hole = self._rolled(batch.hole)
+        self.balance = 1 / batch.hole.mean((1, 2, 3)).clamp_min(self.config.hole_floor)
+        self._shares: dict[torch.Size, Tensor] = {}
+        if "crop" in self.levels:
+            self.size = size = config.discriminator.object_size
+            self.crop_masks = ops.crop_nearest(torch.cat([batch.hole, batch.instance], 1), batch.boxes, size)
+            self.crop_guide = ops.crop_nearest(batch.guide, batch.boxes, size)
+
+    def _rolled(self, x: Tensor) -> Tensor:
+        return x.roll(self.shift, (2, 3)) if any(self.shift) else x
+
+    def _view(self, level: str, image: Tensor) -> View:
+        if level == "frame":
+            return View(image, self.batch.hole, self.batch.guide)
+        return View(ops.crop_resize(image, self.batch.boxes, self.size), self.crop_masks, self.crop_guide)
+
+    def views(self, image: Tensor) -> dict[str, View]:
+        """`image` at each level, with the frozen networks' features. All terms share these."""
+        views = {level: self._view(level, image) for level in ("frame", "crop") if level in self.levels}
+        for name in ("semantic", "semantic_object"):
+            if getattr(self.config, name) and self.backbones.token:
+                view = views[LEVELS[name]]
+                views[LEVELS[name]] = view._replace(features=[self.backbones.token(view.image)])
+        image = self._rolled(image)
+        maps = self.backbones.pyramid(image) if self.backbones.pyramid else []
+        return views | {"patches": View(image, self.hole, features=maps)}
+
+    def _over_frame(self, values: Tensor) -> Tensor:
+        return (values.mean((1, 2, 3), dtype=torch.float32) * self.balance).mean()
+
+    def mean(self, level: str, values: list[Tensor]) -> Tensor:
+        """Average values at a discriminator's logits.
+
+        A patch counts by its share of hole, so nothing outside the hole is called fake, and an image without an
+        object does not count at that level.
+        """
+        if level == "patches":
+            return torch.stack([self._over_frame(v * self._share(v.shape[2:])) for v in values]).mean()
+        per_image = values[0].flatten()
+        return (per_image * self.batch.has_object if level == "crop" else per_image).mean()
+
+    def _share(self, size: torch.Size) -> Tensor:
+        if size not in self._shares:
+            self._shares[size] = F.adaptive_avg_pool2d(self.hole, (size[0], size[1]))
+        return self._shares[size]
+
+    def adversarial(self, level: str, verdict: Verdict, *, real: bool) -> Tensor:
+        """The non-saturating loss of a verdict that should have been `real`."""
+        return self.mean(level, [F.softplus(-logits if real else logits) for logits in verdict.logits])
+
+    def distance(self, fake: Tensor, real: Tensor) -> Tensor:
+        return self._over_frame((fake - real).abs())
+
+    def reconstruction(self, fake: View, real: View) -> dict[str, Tensor]:
+        """The weighted pixel and perceptual terms."""
+        terms = {}
+        if self.config.pixel:
+            terms["pixel"] = self.config.pixel * self.distance(fake.image, real.image)
+        stages = zip(self.config.perceptual, fake.features, real.features, strict=False)
+        if distances := [weight * self.distance(a, b) for weight, a, b in stages if weight]:
+            terms["perceptual"] = torch.stack(distances).sum()
+        return terms
+
+    def r1(self, level: str, discriminator: nn.Module, features: list[Tensor]) -> Tensor:
+        """‖M ⊙ ∇D(x)‖² at the real image, through the crop; the frozen network's `features` are held constant."""
+        image = self.batch.image.detach().requires_grad_()
+        (logits,) = discriminator(self._view(level, image)._replace(features=features)).logits
+        with torch.autocast(image.device.type, enabled=False):
+            (gradient,) = torch.autograd.grad(logits.sum(), image, create_graph=True)
+        penalty = (gradient * self.batch.hole).square().sum((1, 2, 3))
+        # The logits join in so that every parameter gets a gradient, which DDP waits for.
+        return self.mean(level, [penalty + 0 * logits.flatten()])

@@ -1,0 +1,119 @@
+"""From a preset, a TOML file and options to one checked `TrainConfig`."""
+
+import dataclasses
+import difflib
+from collections.abc import Mapping
+from pathlib import Path
+from types import UnionType
+from typing import Any, Literal, TypeVar, get_args, get_origin, get_type_hints
+
+from fastfill.errors import InputError, require
+from fastfill.models.config import GeneratorConfig
+from fastfill.train.config import ABLATIONS, PAPER_DISCRIMINATORS, PATCH_DISCRIMINATORS, PRESETS, TrainConfig
+
+T = TypeVar("T")
+Settings = Mapping[str, Any]
+
+_NOUNS = {int: "a whole number", float: "a number", str: "a string", bool: "true or false"}
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return require("tomlkit", "train").parse(path.read_text("utf-8-sig")).unwrap()
+    except InputError:
+        raise
+    except Exception as error:  # tomlkit's errors are not all ValueErrors
+        raise InputError(f"cannot read {path} as TOML: {error}") from error
+
+
+def combine(*layers: Settings) -> dict[str, Any]:
+    """Later layers win, setting by setting. A layer's budget, in images or minutes, replaces the earlier one whole."""
+    result: dict[str, Any] = {}
+    for layer in layers:
+        if layer.keys() & {"images", "minutes"}:
+            result |= {"images": 0, "minutes": 0}
+        for key, value in layer.items():
+            both = isinstance(value, Mapping) and isinstance(result.get(key), Mapping)
+            result[key] = {**result[key], **value} if both else value
+    return result
+
+
+def configure(settings: Settings, architecture: GeneratorConfig | None = None) -> TrainConfig:
+    """Apply `settings`, shaped like the TOML file, to the preset they name and then keep their `ablation` row.
+
+    `architecture` is that of the model to fine-tune, and replaces the preset's.
+    """
+    settings = combine(settings)
+    preset = PRESETS[_typed("preset", settings.pop("preset", "compact"), Literal[tuple(PRESETS)])]
+    row = settings.pop("ablation", None)
+    config = override(dataclasses.replace(preset, generator=architecture or preset.generator), settings)
+    if "guides" in settings.get("generator", {}):
+        raise InputError("generator.guides records what was trained; choose the kinds to train with data.guides")
+    if architecture is None and "size" not in settings.get("generator", {}):
+        size = config.data.size * preset.generator.size // preset.data.size
+        config = override(config, {"generator": {"size": size}})
+    if row is not None:
+        kept = ABLATIONS[_typed("ablation", row, Literal[tuple(ABLATIONS)])]
+        off = {
+            "perceptual": [],
+            **dict.fromkeys(("pixel", "matching", *PAPER_DISCRIMINATORS, *PATCH_DISCRIMINATORS), 0),
+        }
+        config = override(config, {"loss": {term: zero for term, zero in off.items() if term not in kept}})
+    return config
+
+
+def override(section: T, settings: Any, prefix: str = "") -> T:
+    """A copy of a frozen dataclass with `settings` applied. Unknown keys and wrong types are named."""
+    if not isinstance(settings, Mapping):
+        raise InputError(f"{prefix[:-1]} must be a table, got {settings!r}")
+    hints, changes = get_type_hints(type(section)), {}
+    for key, value in settings.items():
+        if key not in hints:
+            close = difflib.get_close_matches(key, hints, 1)
+            advice = f"did you mean {prefix}{close[0]}?" if close else f"the settings here are {', '.join(hints)}"
+            raise InputError(f"unknown setting {prefix}{key}; {advice}")
+        if dataclasses.is_dataclass(hints[key]):
+            changes[key] = override(getattr(section, key), value, f"{prefix}{key}.")
+        else:
+            changes[key] = _typed(prefix + key, value, hints[key])
+    try:
+        return dataclasses.replace(section, **changes)  # type: ignore[type-var]
+    except InputError:
+        raise
+    except ValueError as error:
+        raise InputError(f"{prefix[:-1]}: {error}") from error
+
+
+def _typed(name: str, value: Any, hint: Any) -> Any:
+    origin, args = get_origin(hint), get_args(hint)
+    if origin is UnionType:  # X | None
+        return None if value is None else _typed(name, value, args[0])
+    if origin is Literal:
+        if value in args:
+            return value
+        expected = f"one of {', '.join(args)}"
+    elif origin is tuple:
+        if isinstance(value, list | tuple) and (args[-1] is ... or len(value) == len(args)):
+            return tuple(_typed(f"{name}[{i}]", item, args[0]) for i, item in enumerate(value))
+        expected = "a list" if args[-1] is ... else f"a list of {len(args)}"
+    elif origin is Mapping:
+        if isinstance(value, Mapping):
+            return {key: _typed(f"{name}.{key}", item, args[1]) for key, item in value.items()}
+        expected = "a table"
+    else:
+        if type(value) is hint or (hint is float and type(value) is int):
+            return hint(value)
+        expected = _NOUNS[hint]
+    raise InputError(f"{name} must be {expected}, got {value!r}")
+
+
+def differences(old: Settings, new: Settings, prefix: str = "") -> dict[str, tuple[Any, Any]]:
+    """The dotted name of each setting that differs, with both values."""
+    found = {}
+    for key in {**old, **new}:
+        before, after = old.get(key), new.get(key)
+        if isinstance(before, Mapping) and isinstance(after, Mapping):
+            found |= differences(before, after, f"{prefix}{key}.")
+        elif before != after:
+            found[prefix + key] = (before, after)
+    return found

@@ -1,0 +1,70 @@
+"""Fixed samples that the averaged generator fills at every checkpoint, for scores and for a picture."""
+
+import dataclasses
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from fastfill.data.datasets import Dataset
+from fastfill.data.loader import Batch, batches
+from fastfill.files import atomic
+from fastfill.metrics import HoleScores
+from fastfill.models.generator import Generator
+from fastfill.train.cluster import Cluster
+from fastfill.train.config import TrainConfig
+from fastfill.train.trainer import fill
+
+SEED = 2**63 + 1  # one for all runs, so that their scores compare, and far from any that a user would pick
+SCORES = ("distance", "texture", "psnr")
+SHOWN = 8
+
+
+class Validation:
+    def __init__(self, dataset: Dataset, config: TrainConfig, cluster: Cluster) -> None:
+        self.dataset, self.cluster, self.count = dataset, cluster, config.validation.images
+        self.data = dataclasses.replace(config.data, jitter=0, loader="torch", workers=0, cache_mb=0)
+        self.scorer = HoleScores(cluster.device, config.validation.backbone) if self.count else None
+
+    def _fills(self, generator: Generator, count: int, rank: int, world: int) -> Iterator[tuple[Batch, Tensor]]:
+        """One sample at a time, so that nothing depends on the batch size or on the number of processes."""
+        samples = batches(
+            self.dataset, self.data, batch=1, seed=SEED, rank=rank, world=world, device=self.cluster.device
+        )
+        indices = range(rank, count, world)
+        for index, batch in zip(indices, islice(samples, len(indices)), strict=True):
+            yield batch, fill(generator, batch, SEED, [index])
+
+    @torch.no_grad()
+    def scores(self, generator: Generator) -> dict[str, float]:
+        """Means over the samples, which the processes share out. Every process must call this."""
+        if self.scorer is None:
+            return {}
+        sums = torch.zeros(len(SCORES), dtype=torch.float64, device=self.cluster.device)
+        for batch, filled in self._fills(generator, self.count, self.cluster.rank, self.cluster.world):
+            scores = self.scorer(filled, batch.image, batch.hole)
+            sums += torch.cat([scores[name] for name in SCORES])
+        return dict(zip(SCORES, (self.cluster.sum(sums) / self.count).tolist(), strict=True))
+
+    @torch.no_grad()
+    def draw(self, generator: Generator, path: Path) -> np.ndarray:
+        """Write and return a grid with a column per sample: the hole with its guide, the fill, and the photo."""
+        columns = [
+            torch.cat([torch.lerp(batch.image, _paint(batch.guide), batch.hole), filled, batch.image], 2)
+            for batch, filled in self._fills(generator, SHOWN, 0, 1)
+        ]
+        pixels = (torch.cat(columns, 3)[0].nan_to_num().clamp(-1, 1) + 1) * 127.5
+        grid = pixels.round().byte().permute(1, 2, 0).cpu().numpy()
+        with atomic(path) as scratch:
+            Image.fromarray(grid).save(scratch, "JPEG", quality=95, subsampling=0)
+        return grid
+
+
+def _paint(guide: Tensor) -> Tensor:
+    """A colour for each class, grey for none, and white lines."""
+    colours = torch.sin(guide[:, :1] * torch.tensor([1.7, 2.9, 4.3], device=guide.device).view(3, 1, 1)) * 0.8
+    return colours.masked_fill((guide[:, 1:] == 2).any(1, keepdim=True), 1)
