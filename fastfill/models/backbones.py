@@ -1,9 +1,7 @@
 """Frozen pretrained networks, by Hugging Face name or local folder. Images are [N, 3, H, W] in [-1, 1]."""
 
-import re
 from typing import Any
 
-import safetensors.torch
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -16,62 +14,24 @@ IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 CLIP = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
 _TRANSFORMERS = {"clip": "CLIPModel", "clip_vision_model": "CLIPVisionModelWithProjection", "dinov2": "Dinov2Model"}
 _PYRAMIDS = {"upernet": "UperNetForSemanticSegmentation", "resnet": "ResNetModel"}
-_TIMM_RESNETS = {
-    "resnet18": ("basic", [2, 2, 2, 2]),
-    "resnet34": ("basic", [3, 4, 6, 3]),
-    "resnet50": ("bottleneck", [3, 4, 6, 3]),
-    "resnet101": ("bottleneck", [3, 4, 23, 3]),
-}
-_TIMM_NAMES: dict[str, Any] = {
-    r"^conv1": "embedder.embedder.convolution",
-    r"^bn1": "embedder.embedder.normalization",
-    r"^layer(\d)": lambda match: f"encoder.stages.{int(match[1]) - 1}.layers",
-    r"\.conv(\d)": lambda match: f".layer.{int(match[1]) - 1}.convolution",
-    r"\.bn(\d)": lambda match: f".layer.{int(match[1]) - 1}.normalization",
-    r"downsample\.0": "shortcut.convolution",
-    r"downsample\.1": "shortcut.normalization",
-}
 
 
 def _load(name: str, classes: dict[str, str], role: str) -> Any:
     """The named model with all of its weights, or an error: no other network, and no random layer, stands in."""
     transformers = require("transformers", "train")
     try:
-        config, _ = transformers.PreTrainedConfig.get_config_dict(name)
-        kind = config.get("architecture") or config.get("model_type")
-        if kind in _TIMM_RESNETS and "resnet" in classes:
-            model, missing = _timm_resnet(transformers, name, kind)
-        elif kind in classes:
-            model, report = getattr(transformers, classes[kind]).from_pretrained(
-                name, use_safetensors=True, dtype=torch.float32, output_loading_info=True
-            )
-            missing = report["missing_keys"]
-        else:
-            found = f"it is a {kind} model" if kind else "it has no config.json that names a model"
-            raise ValueError(f"{found}, and the kinds that serve are {', '.join(classes)}")
-        if missing := sorted(key for key in missing if not key.endswith("num_batches_tracked")):
+        kind = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False).model_type
+        if kind not in classes:
+            raise ValueError(f"it is a {kind} model, and the kinds that serve are {', '.join(classes)}")
+        model, report = getattr(transformers, classes[kind]).from_pretrained(
+            name, use_safetensors=True, dtype=torch.float32, output_loading_info=True
+        )
+        if missing := sorted(key for key in report["missing_keys"] if not key.endswith("num_batches_tracked")):
             raise ValueError(f"its file lacks {len(missing)} tensors, such as {missing[0]}")
     except Exception as error:  # the errors of the hub, its HTTP client and safetensors share no narrower base
         cause = str(error).strip().partition("\n")[0]
         raise InputError(f"cannot load the {role} backbone {name}: {cause}") from error
     return model.eval().requires_grad_(False)
-
-
-def _timm_resnet(transformers: Any, name: str, kind: str) -> tuple[Any, list[str]]:
-    """timm's ResNet as transformers' own, which needs neither timm nor torchvision; and the tensors it lacks."""
-    tensors = {}
-    for key, tensor in safetensors.torch.load_file(transformers.utils.cached_file(name, "model.safetensors")).items():
-        for pattern, replacement in _TIMM_NAMES.items():
-            key = re.sub(pattern, replacement, key)
-        tensors[key] = tensor
-    layer, depths = _TIMM_RESNETS[kind]
-    widths = [
-        len(tensors[f"encoder.stages.{i}.layers.0.layer.{1 + (layer != 'basic')}.convolution.weight"]) for i in range(4)
-    ]
-    stem = len(tensors["embedder.embedder.convolution.weight"])
-    config = transformers.ResNetConfig(embedding_size=stem, hidden_sizes=widths, depths=depths, layer_type=layer)
-    model = transformers.ResNetModel(config)
-    return model, model.load_state_dict(tensors, strict=False).missing_keys
 
 
 class Normalise(nn.Module):

@@ -127,7 +127,7 @@ class Trainer:
             level = LEVELS[name]
             targets = self._teach(name, losses, real[level], real=True, sync=False)
             self._teach(name, losses, fake[level].detach(), real=False, sync=last)
-            # A pass of its own with frozen weights, so that the generator's backward pass computes no gradient for them.
+            # A pass of its own with frozen weights, so that the generator's backward pass spends nothing on them.
             discriminator.requires_grad_(False)
             with self._autocast():
                 verdict = discriminator(fake[level])
