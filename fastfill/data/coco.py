@@ -1,7 +1,7 @@
 """COCO panoptic and instance annotations: one small record per photo, decoded into a layout when it is needed."""
 
 import json
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -38,39 +38,43 @@ class Annotations:
         self.panoptic = False
         try:
             content = json.loads(path.read_bytes(), object_hook=self._pack)
-            self._images = sorted(_Image(*image) for image in content["images"])
-            self.categories = {str(entry["id"]): _category(entry) for entry in content.get("categories", ())}
+            self._images = sorted(content["images"], key=lambda image: image.name)
+            categories = {(_key(entry["id"]), _category(entry)) for entry in content.get("categories") or ()}
         except (OSError, ValueError) as error:
             raise InputError(f"{path} cannot be read as JSON: {error}") from error
-        except (KeyError, TypeError) as error:
+        except (KeyError, TypeError, AttributeError) as error:
             raise InputError(f'{path} is not COCO: it needs "images", each with "id" and "file_name"') from error
-        if not self.categories:
-            self.categories = {str(key): (index, index <= THINGS) for key, index in CLASS_OF_ID.items()}
-        if content.get("annotations") and not any(image.key in self._labels for image in self._images):
-            raise InputError(f"{path} has no masks for its images (boxes only?); give the folder of photos instead")
+        for what, keys in (("images", (i.key for i in self._images)), ("categories", (key for key, _ in categories))):
+            if repeated := [key for key, count in Counter(keys).items() if count > 1]:
+                raise InputError(f"{path}: several {what} have the id {min(repeated)}, so their labels are ambiguous")
+        self.categories = dict(categories) or {str(key): (index, index <= THINGS) for key, index in CLASS_OF_ID.items()}
+        self.maskless = bool(content.get("annotations")) and not any(i.key in self._labels for i in self._images)
 
     def _pack(self, entry: dict[str, Any]) -> Any:
         """Shrink each entry as the parser finishes it, so that millions of them never exist as Python objects."""
-        if "image_id" not in entry:
-            if "file_name" not in entry:
-                return entry
-            name = str(entry["file_name"]).replace("\\", "/")
-            return _Image(name, str(entry["id"]), int(entry.get("height") or 0), int(entry.get("width") or 0))
         if "segments_info" in entry:
             self.panoptic = True
-            segments = [(s["id"], s["category_id"], s.get("iscrowd")) for s in entry["segments_info"]]
+            segments = [(s["id"], _key(s["category_id"]), s.get("iscrowd")) for s in entry["segments_info"]]
             label: Any = (entry["file_name"], segments)
-        elif entry.get("segmentation"):
-            label = (entry["segmentation"], entry["category_id"], entry.get("iscrowd"))
+        elif entry.get("segmentation") and "image_id" in entry:
+            label = (entry["segmentation"], _key(entry["category_id"]), entry.get("iscrowd"))
+        elif "file_name" in entry and "id" in entry:
+            name = str(entry["file_name"]).replace("\\", "/")
+            return _Image(name, _key(entry["id"]), int(entry.get("height") or 0), int(entry.get("width") or 0))
         else:
-            return None
-        self._labels[str(entry["image_id"])].append(json.dumps(label, separators=(",", ":")).encode())
+            return entry
+        self._labels[_key(entry["image_id"])].append(json.dumps(label, separators=(",", ":")).encode())
         return None
 
     def records(self) -> Iterator[tuple[str, bytes]]:
         """(file name, JSON of [height, width, labels]), by name."""
         for name, key, height, width in self._images:
             yield name, b"[%d,%d,[%b]]" % (height, width, b",".join(self._labels.pop(key, ())))
+
+
+def _key(value: Any) -> str:
+    """One spelling for an id, which tools write as 7, 7.0 or "7"."""
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
 def _category(entry: dict[str, Any]) -> tuple[int, bool]:
@@ -88,9 +92,9 @@ def _number(entries: list[list[Any]], categories: Categories) -> tuple[np.ndarra
     classes = np.zeros(len(entries) + 1, np.uint8)
     things = stuff = 0
     for i, (_, category, crowd) in enumerate(entries):
-        if str(category) not in categories:
+        if category not in categories:
             raise InputError(f'category id {category} is not among the "categories"')
-        index, thing = categories[str(category)]
+        index, thing = categories[category]
         segments[i] = (things := things + 1) if thing and not int(crowd or 0) else (stuff := stuff - 1)
         classes[int(segments[i])] = index
     return segments, classes
@@ -122,6 +126,18 @@ def _segment_ids(path: Path, listed: set[int]) -> np.ndarray:
         return np.frombuffer(packed, "<u4").reshape(image.height, image.width) & 0xFFFFFF
 
 
+def _polygons(shape: list[Any], side: int) -> list[list[float]]:
+    """Flat lists of x, y, x, y, ..., from one polygon or several, each flat or as [x, y] pairs."""
+    single = not isinstance(shape[0], list) or all(np.shape(part) == (2,) for part in shape)
+    parts = [np.array(part, float).ravel() for part in ([shape] if single else shape)]
+    parts = [part for part in parts if len(part) >= 6]
+    if not all(np.abs(part).max() < 16 * side for part in parts):  # pycocotools allocates by the outline's length
+        raise InputError("a polygon lies far outside the photo")
+    if parts and all(part.min() >= 0 and 0 < part.max() <= 1 for part in parts):
+        raise InputError("a polygon's coordinates run from 0 to 1; COCO's are in pixels")
+    return [part.tolist() for part in parts]
+
+
 def instance_layout(labels: list[Any], categories: Categories, height: int, width: int) -> Layout:
     """Paint polygons and run-length masks of a height x width picture, smaller ones on top."""
     coder = require("pycocotools.mask", "train")
@@ -134,7 +150,7 @@ def instance_layout(labels: list[Any], categories: Categories, height: int, widt
             masks.append(
                 (shape if isinstance(shape["counts"], str) else coder.frPyObjects(shape, height, width), number)
             )
-        elif polygons := [part for part in (shape if isinstance(shape[0], list) else [shape]) if len(part) >= 6]:
+        elif polygons := _polygons(shape, max(height, width)):
             masks.append((coder.merge(coder.frPyObjects(polygons, height, width)), number))
     segments = np.zeros((height, width), numbers.dtype, order="F")
     for mask, number in sorted(masks, key=lambda pair: -int(coder.area(pair[0]))):

@@ -15,8 +15,8 @@ class Decoder:
     """Draws nothing at random: the plan's crops are inputs, so the samples are those of the PyTorch loader."""
 
     def __init__(self, batch: int, size: int, device: torch.device, threads: int) -> None:
-        require("nvidia.dali", "dali")
         self.batch, self.size, self.device, self.threads = batch, size, device, threads
+        self.failure = ""  # why the last refusal came
         self._pipeline = self._build()
 
     def _build(self) -> Any:
@@ -41,7 +41,8 @@ class Decoder:
                 sides=np.array([(crop.side, crop.side) for _, crop in jpegs], np.int32),
                 flip=np.array([crop.flip for _, crop in jpegs], np.int32),
             )
-        except RuntimeError:
+        except RuntimeError as error:
+            self.failure = " ".join(str(error).split())[:300]
             self._pipeline = self._build()  # one failure stops a pipeline for good
             return None
         return torch.from_dlpack(photos.as_tensor())

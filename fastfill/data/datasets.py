@@ -6,9 +6,11 @@ import hashlib
 import json
 import logging
 import os
+import struct
 from array import array
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from fnmatch import fnmatch
 from functools import cached_property
@@ -16,7 +18,7 @@ from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from fastfill.data import coco
 from fastfill.errors import InputError, require
@@ -24,8 +26,9 @@ from fastfill.errors import InputError, require
 log = logging.getLogger(__name__)
 
 SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".avif", ".ppm", ".pgm", ".pbm")
+FOREIGN = (".heic", ".heif", ".jxl", ".dng", ".cr2", ".cr3", ".nef", ".arw")  # photos that Pillow cannot decode
 ANNOTATIONS = ("panoptic.json", "instances.json", "annotations.json", "_annotations.coco.json")  # the first one wins
-UNREADABLE = (OSError, ValueError, SyntaxError, LookupError, TypeError, Image.DecompressionBombError)
+UNREADABLE = (OSError, EOFError, ValueError, SyntaxError, LookupError, TypeError, struct.error)
 
 PathLike = str | os.PathLike[str]
 
@@ -146,11 +149,32 @@ class Dataset:
 
 def read_pixels(path: Path) -> np.ndarray:
     """uint8 [H, W, 3], upright."""
-    with Image.open(path) as image:
-        ImageOps.exif_transpose(image, in_place=True)
+    return read_reduced(path, lambda height, width: 1)[0]
+
+
+def read_reduced(path: Path, reduction: Callable[[int, int], int]) -> tuple[np.ndarray, tuple[int, int]]:
+    """The upright pixels, `reduction(H, W)` times smaller, which a JPEG decodes to much faster; and the full (H, W)."""
+    try:
+        image: Image.Image = Image.open(path)
+    except UnidentifiedImageError as error:
+        raise InputError("not an image") from error
+    except Image.DecompressionBombError as error:
+        raise InputError(str(error)) from error
+    with image:
+        (width, height), factor = image.size, reduction(image.height, image.width)
+        if factor > 1 and image.draft(None, (width // factor, height // factor)):
+            factor = 1
+            turned = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+            ImageOps.exif_transpose(image, in_place=True)
+            shape = (width, height) if turned else (height, width)
+        else:
+            ImageOps.exif_transpose(image, in_place=True)
+            shape = (image.height, image.width)
         if image.mode.startswith("I"):  # Pillow would clip 16-bit grey
-            return (np.asarray(image) >> 8).astype(np.uint8)[..., None].repeat(3, 2)
-        return np.array(image if image.mode == "RGB" else image.convert("RGBA").convert("RGB"))
+            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        if image.mode != "RGB":
+            image = image.convert("RGBA").convert("RGB")
+        return np.array(image.reduce(factor) if factor > 1 else image), shape
 
 
 def _walk(root: Path) -> Iterator[tuple[str, list[str], list[str]]]:
@@ -171,11 +195,11 @@ def _unlistable(error: OSError) -> None:
 
 def _open_folder(root: Path, images: PathLike | None = None) -> list[Source]:
     """Loose photos at any depth, and the COCO datasets among them, whose label PNGs must not pass for photos."""
-    sources = [loose := Source(root)]
+    sources, foreign = [loose := Source(root)], Counter[str]()
     for folder, children, files in _walk(root):
         documents = [name for name in files if name.endswith(".json")]
         if known := [name for name in ANNOTATIONS if name in documents]:
-            sources.append(_open_coco(Path(folder, known[0]), images))
+            sources.append(_open_coco(Path(folder, known[0]), images, masks_needed=False))
             children.clear()
             continue
         for name in documents:
@@ -185,11 +209,19 @@ def _open_folder(root: Path, images: PathLike | None = None) -> list[Source]:
         for name in files:
             if name.lower().endswith(SUFFIXES):
                 loose.names.append(os.fsencode(prefix + name))
+            elif name.lower().endswith(FOREIGN):
+                foreign[Path(name).suffix.lower()] += 1
+    for suffix, count in foreign.items():
+        log.warning("Leaving out %d %s files in %s; convert them to JPEG to use them", count, suffix, root)
     return sources
 
 
-def _open_coco(path: Path, images: PathLike | None) -> Source:
+def _open_coco(path: Path, images: PathLike | None, masks_needed: bool = True) -> Source:
     annotations = coco.Annotations(path)
+    if annotations.maskless:
+        if masks_needed:
+            raise InputError(f"{path} has no masks for its images (boxes only?); give the folder of photos instead")
+        log.warning("%s has no masks for its images (boxes only?), so they count as unlabelled", path)
     source = Source(path.parent, categories=annotations.categories)
     for name, record in annotations.records():
         source.names.append(os.fsencode(name))
@@ -198,7 +230,7 @@ def _open_coco(path: Path, images: PathLike | None) -> Source:
         return source
     # The official release keeps the photos of annotations/panoptic_val2017.json in val2017/ or images/val2017/.
     split, above = path.stem.rpartition("_")[2], path.absolute().parent.parent
-    roots = [path.parent / "images", path.parent, above / split, above / "images" / split]
+    roots = [path.parent / "images", path.parent, above / split, above / "images" / split, above / "images"]
     probes = range(0, len(source), -(-len(source) // 64))
     names = [os.fsdecode(source.names[i]) for i in probes]
     source.root = _holder(names, [Path(images)] if images else roots, f"the photos of {path}")
@@ -206,7 +238,7 @@ def _open_coco(path: Path, images: PathLike | None) -> Source:
         names = [label[0].replace("\\", "/") for i in probes for label in json.loads(source.records[i])[2]]
         folders = [path.with_suffix(""), path.parent / "panoptic"]
         source.panoptic = _holder(names, folders, f"the label PNGs of {path}") if names else folders[0]
-    else:
+    elif not annotations.maskless:
         require("pycocotools.mask", "train")
     return source
 

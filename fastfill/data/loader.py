@@ -46,9 +46,14 @@ def batches(
 ) -> Iterator[Batch]:
     """Samples `start`, `start + 1`, ... dealt to `world` ranks, `batch` at a time. Skips go to `dataset.skipped`."""
     device = torch.empty(0, device=device).device  # with its index
-    decoder = dali.Decoder(batch, config.size, device, max(config.workers, 1)) if _use_dali(config, device) else None
-    reads = _Reads(Reader(dataset, config, seed, decode=decoder is None), batch)
-    firsts = range(start + rank * batch, sys.maxsize, world * batch)
+    # Small batches are made several at a time, or the cost of calling each tensor operation would outweigh its work.
+    together = max(1, min(32, 2**19 // config.size**2) // batch)
+    offsets = [step * world * batch + slot for step in range(together) for slot in range(batch)]
+    firsts = range(start + rank * batch, sys.maxsize, together * world * batch)
+    decoder = None
+    if _use_dali(config, device):
+        decoder = dali.Decoder(len(offsets), config.size, device, max(config.workers, 1))
+    reads = _Reads(Reader(dataset, config, seed, decode=decoder is None), offsets)
     if config.workers:
         # Its own generator, or the DataLoader would draw a seed from the global one.
         loader = torch.utils.data.DataLoader(
@@ -58,7 +63,8 @@ def batches(
     else:
         read = map(reads.__getitem__, firsts)
     made = map(_Assembler(dataset, config, seed, device, decoder), read)
-    return _one_ahead(made, device) if device.type == "cuda" else made
+    groups = _one_ahead(made, device) if device.type == "cuda" else made
+    return (Batch(*parts) for group in groups for parts in zip(*(x.split(batch) for x in group), strict=True))
 
 
 def _use_dali(config: DataConfig, device: torch.device) -> bool:
@@ -68,12 +74,12 @@ def _use_dali(config: DataConfig, device: torch.device) -> bool:
 
 
 class _Reads(torch.utils.data.Dataset):
-    def __init__(self, reader: Reader, batch: int) -> None:
-        self.reader, self.batch = reader, batch
+    def __init__(self, reader: Reader, offsets: list[int]) -> None:
+        self.reader, self.offsets = reader, offsets
 
     def __getitem__(self, first: int) -> Samples | InputError:
         try:
-            return self.reader.read(range(first, first + self.batch))
+            return self.reader.read([first + offset for offset in self.offsets])
         except InputError as error:
             return error  # raised in a worker, its one line would be buried in a traceback
 
@@ -119,8 +125,10 @@ class _Assembler:
         if self.decoder and samples.jpegs:
             decoded = self.decoder(list(samples.jpegs.values()))
             if decoded is None:  # Pillow finds the culprit and has the last word, as in the PyTorch loader
-                log.debug("DALI refused a file among samples %s", samples.indices)
-                return self._photos(Reader(self.dataset, self.config, self.seed).read(samples.indices))
+                again = Reader(self.dataset, self.config, self.seed).read(samples.indices)
+                if again.skipped.keys() <= samples.skipped.keys():
+                    log.warning("DALI failed on sound files, which Pillow decoded instead: %s", self.decoder.failure)
+                return self._photos(again)
             photos[list(samples.jpegs)] = decoded.to(self.device)
         if samples.photos:
             photos[list(samples.photos)] = torch.from_numpy(np.stack(list(samples.photos.values()))).to(self.device)
@@ -144,9 +152,11 @@ def to_image(photos: Tensor) -> Tensor:
 
 
 def _jitter(image: Tensor, brightness: Tensor, contrast: Tensor, saturation: Tensor) -> Tensor:
+    image = image.contiguous()  # broadcasting over three interleaved channels is several times slower
     grey = 0.299 * image[:, :1] + 0.587 * image[:, 1:2] + 0.114 * image[:, 2:]
     gain = contrast * brightness  # contrast turns about mid-grey, and brightness about black
-    return image.mul_(saturation * gain).add_(grey * ((1 - saturation) * gain) + (brightness - 1)).clamp_(-1, 1)
+    image.mul_(saturation * gain).add_(grey * ((1 - saturation) * gain) + (brightness - 1)).clamp_(-1, 1)
+    return image.contiguous(memory_format=torch.channels_last)
 
 
 def make_guides(kinds: list[str], photos: Tensor, segments: Tensor, classes: Tensor) -> Tensor:

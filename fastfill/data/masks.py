@@ -27,8 +27,8 @@ class Masks:
     def __init__(self, dataset: Dataset, size: int, device: torch.device) -> None:
         self.dataset, self.size, self.device = dataset, size, device
 
-    def __call__(self, kind: str, streams: Streams, things: Tensor) -> Tensor:
-        """A mask from each stream, drawn again while its share of the frame is outside the kind's range."""
+    def __call__(self, kind: str, streams: Streams, things: Tensor, most: float = 1) -> Tensor:
+        """A mask from each stream, drawn again while its share of the frame is outside the kind's range or `most`."""
         make, low, high = {
             "comodgan": (self._comodgan, 0, 1),
             "object-shaped": (self._object_shaped, 0, 1),
@@ -39,7 +39,7 @@ class Masks:
         masks = make(streams, things)
         for _ in range(TRIES - 1):
             share = area(masks) / self.size**2
-            if not (again := ((share <= low) | (share >= high)).nonzero()[:, 0].tolist()):
+            if not (again := ((share <= low) | (share >= min(high, most))).nonzero()[:, 0].tolist()):
                 break
             masks[again] = make([streams[i] for i in again], things[again])
         return masks
@@ -107,13 +107,14 @@ def area(masks: Tensor) -> Tensor:
 
 def grow(masks: Tensor, square: bool = False) -> Tensor:
     """Add the 4 neighbours of every pixel, or all 8."""
+    masks = masks.view(torch.uint8)  # PyTorch vectorises | on bytes but not on bools
     grown = masks.clone()
     grown[:, 1:] |= masks[:, :-1]
     grown[:, :-1] |= masks[:, 1:]
     source = grown.clone() if square else masks
     grown[:, :, 1:] |= source[:, :, :-1]
     grown[:, :, :-1] |= source[:, :, 1:]
-    return grown
+    return grown.view(torch.bool)
 
 
 def dilate(masks: Tensor, radius: Tensor, disc: bool = False) -> Tensor:

@@ -48,6 +48,10 @@ class DataConfig:
         if bool(self.masks.get("folder")) != bool(self.mask_folder):
             raise InputError('data.mask_folder and a weight for the mask kind "folder" go together; set both')
 
+    def reduction(self, height: int, width: int) -> int:
+        """How many times a photo can shrink as it is decoded, leaving its smallest crop 1.5 times `size` or more."""
+        return next((n for n in (8, 4, 2) if min(height, width) * self.crop[0] >= 1.5 * n * self.size), 1)
+
 
 def _check_weights(name: str, weights: Mapping[str, float], kinds: Sequence[str]) -> None:
     if unknown := [kind for kind in weights if kind not in kinds]:
@@ -112,6 +116,10 @@ class Crop:
         """The largest central square."""
         side = min(height, width)
         return cls((width - side) // 2, (height - side) // 2, side)
+
+    def times(self, factor: int) -> "Crop":
+        """The same square in a photo `factor` times as large."""
+        return Crop(self.x * factor, self.y * factor, self.side * factor, self.flip)
 
     def of(self, array: np.ndarray) -> np.ndarray:
         """The square, not yet mirrored, as a view of [H, W, ...]."""

@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
@@ -14,12 +15,14 @@ from PIL import ExifTags, Image
 from torch import Tensor
 
 from fastfill.data.coco import Layout
-from fastfill.data.datasets import UNREADABLE, Dataset, read_pixels
+from fastfill.data.datasets import UNREADABLE, Dataset, read_reduced
 from fastfill.data.guides import nearest
+from fastfill.data.holes import read_hole
 from fastfill.data.plan import Crop, DataConfig, candidates, choose, stream, uniforms
 from fastfill.errors import InputError
 
 T = TypeVar("T")
+Opened = tuple[np.ndarray | bytes, tuple[int, int], Layout | None]  # (reduced pixels or a JPEG, full (H, W), labels)
 MOST_SKIPS = 1000  # in a row, before a dataset counts as unreadable
 
 
@@ -27,7 +30,7 @@ MOST_SKIPS = 1000  # in a row, before a dataset counts as unreadable
 class Samples:
     """Cropped photos and labels for N samples, on the host."""
 
-    indices: range
+    indices: list[int]
     segments: Tensor  # int16 [N, S, S], as in `Layout`
     classes: Tensor  # uint8 [N, S, S]
     labelled: np.ndarray  # bool [N]
@@ -45,11 +48,11 @@ class Reader:
         self.dataset, self.config, self.seed, self.decode = dataset, config, seed, decode
         self._masks = Dataset.open(config.mask_folder) if config.mask_folder else None
         self._unreadable: dict[Path, str] = {}
-        self._cache: dict[int, tuple[np.ndarray, Layout | None]] = {}
+        self._cache: dict[int, Opened] = {}
         # A cache only pays if it holds most of the dataset, and a decoded photo is rarely under half a megabyte.
         self._room = config.cache_mb << 20 if not config.workers and len(dataset) <= 2 * config.cache_mb else 0
 
-    def read(self, indices: range) -> Samples:
+    def read(self, indices: list[int]) -> Samples:
         shape = (len(indices), self.config.size, self.config.size)
         samples = Samples(
             indices,
@@ -67,30 +70,30 @@ class Reader:
     def _read_photo(self, samples: Samples, slot: int, index: int) -> None:
         order, size = candidates(self.seed, index, len(self.dataset)), self.config.size
         photo, shape, layout = self._first_readable(self.dataset, order, self._open, samples)
-        crop = Crop.draw(self.config, self.seed, index, *shape)
+        factor = self.config.reduction(*shape)
+        crop = Crop.draw(self.config, self.seed, index, shape[0] // factor, shape[1] // factor)
         if isinstance(photo, bytes):
-            samples.jpegs[slot] = (photo, crop)
+            samples.jpegs[slot] = (photo, crop.times(factor))
         else:
             samples.photos[slot] = cut_photo(photo, crop, size)
         if layout:
-            segments = cut_labels(layout.segments, crop, size)
+            segments = cut_labels(layout.segments, crop.times(factor), size)
             samples.segments.numpy()[slot] = segments
             samples.classes.numpy()[slot] = layout.classes.take(segments)
             samples.labelled[slot] = True
 
-    def _open(self, photo: int) -> tuple[np.ndarray | bytes, tuple[int, ...], Layout | None]:
+    def _open(self, photo: int) -> Opened:
         if photo in self._cache:
-            pixels, layout = self._cache[photo]
-            return pixels, pixels.shape[:2], layout
+            return self._cache[photo]
         path = self.dataset.path(photo)
         if not self.decode and (shape := _plain_jpeg_shape(data := path.read_bytes())):
             return data, shape, self.dataset.layout(photo, shape)
-        pixels = read_pixels(path)
-        layout = self.dataset.layout(photo, pixels.shape[:2])
+        pixels, shape = read_reduced(path, self.config.reduction)
+        layout = self.dataset.layout(photo, shape)
         if (cost := pixels.nbytes + (layout.segments.nbytes if layout else 0)) <= self._room:
             self._room -= cost
-            self._cache[photo] = (pixels, layout)
-        return pixels, pixels.shape[:2], layout
+            self._cache[photo] = (pixels, shape, layout)
+        return pixels, shape, layout
 
     def _read_hole(self, samples: Samples, slot: int, index: int) -> None:
         masks, random = self._masks, stream(self.seed, index, "mask")
@@ -107,7 +110,7 @@ class Reader:
                 try:
                     return read(index)
                 except UNREADABLE as error:
-                    self._unreadable[path] = str(error)
+                    self._unreadable[path] = str(error).removeprefix(f"{path}: ")
             samples.skipped[str(path)] = self._unreadable[path]
         raise InputError(f"found no readable file among {len(samples.skipped)}; {path}: {self._unreadable[path]}")
 
@@ -125,7 +128,7 @@ def cut_labels(labels: np.ndarray, crop: Crop, size: int) -> np.ndarray:
 
 
 def _read_mask(path: Path, size: int) -> np.ndarray:
-    hole = nearest(read_pixels(path).max(2) >= 128, size, size)
+    hole = nearest(read_hole(path), size, size)
     if hole.all() or not hole.any():
         raise InputError("the mask is all hole or has none")
     return hole
@@ -135,6 +138,7 @@ def _plain_jpeg_shape(data: bytes) -> tuple[int, int] | None:
     """(H, W) of a whole, upright, grey or RGB JPEG. Decoders disagree on other files, so those stay with Pillow."""
     if not (data.startswith(b"\xff\xd8") and data.endswith(b"\xff\xd9")):
         return None
-    with Image.open(io.BytesIO(data)) as image:
+    with suppress(*UNREADABLE, Image.DecompressionBombError), Image.open(io.BytesIO(data)) as image:
         plain = image.mode in ("RGB", "L") and image.getexif().get(ExifTags.Base.Orientation, 1) == 1
         return (image.height, image.width) if plain else None
+    return None
