@@ -1,9 +1,12 @@
 """The frozen networks through which fills are compared with photos. Images are [N, 3, H, W] in [-1, 1]."""
 
+import math
+import pickle
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from safetensors import SafetensorError
 from torch import Tensor
 
 from fastfill.errors import InputError, require
@@ -18,9 +21,13 @@ class HubNetwork:
     def __init__(self, name: str, device: torch.device | str) -> None:
         transformers = require("transformers", "train")
         try:
-            model = transformers.AutoModel.from_pretrained(name, use_safetensors=True, dtype=torch.float32)
-        except (OSError, ValueError) as error:
+            model, loading = transformers.AutoModel.from_pretrained(
+                name, use_safetensors=True, trust_remote_code=False, dtype=torch.float32, output_loading_info=True
+            )
+        except (OSError, ValueError, RuntimeError, SafetensorError) as error:
             raise InputError(f"cannot load the feature network {name}: {str(error).splitlines()[0]}") from error
+        if missing := sorted(key for key in loading["missing_keys"] if "pooler" not in key):  # they would be random
+            raise InputError(f"the feature network {name} lacks {len(missing)} of its weights, such as {missing[0]}")
         model = getattr(model, "vision_model", model)
         if model.main_input_name != "pixel_values":
             raise InputError(f"{name} is not an image network")
@@ -34,6 +41,29 @@ class HubNetwork:
         return self.model(pixel_values=((images + 1) / 2 - self._mean) / self._std)
 
     def __call__(self, images: Tensor) -> Tensor:
-        """[N, D]: a transformer's class token, or the mean of a convolutional network's last map."""
+        """[N, D]: the last layer's class token or, where there is none, its mean over the picture."""
         hidden = self.outputs(images).last_hidden_state
-        return hidden[:, 0] if hidden.ndim == 3 else hidden.mean((2, 3))
+        if hidden.ndim == 4:
+            return hidden.mean((2, 3))
+        only_patches = math.isqrt(hidden.shape[1]) ** 2 == hidden.shape[1]
+        return hidden.mean(1) if only_patches else hidden[:, 0]
+
+
+class Inception:
+    """The network of published FID, U-IDS and P-IDS figures, with its original resizing, from torch-fidelity."""
+
+    name = INCEPTION
+    width = 2048
+
+    def __init__(self, device: torch.device | str) -> None:
+        fidelity = require("torch_fidelity", "fid")
+        try:
+            self.model = fidelity.FeatureExtractorInceptionV3("inception-v3-compat", ["2048"]).to(device)
+        except (OSError, EOFError, RuntimeError, pickle.UnpicklingError) as error:
+            cause = str(error).partition("\n")[0]
+            raise InputError(f"cannot get the Inception weights, kept in {torch.hub.get_dir()}: {cause}") from error
+        self.device = device
+
+    @torch.no_grad()
+    def __call__(self, images: Tensor) -> Tensor:
+        return self.model(((images.to(self.device) + 1) * 127.5).round().clamp(0, 255).byte())[0]

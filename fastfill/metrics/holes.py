@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fastfill.errors import InputError
 from fastfill.metrics.features import DINO, HubNetwork
 
 
@@ -17,12 +18,16 @@ class HoleScores:
 
     def __init__(self, device: torch.device | str = "cpu", network: str = DINO) -> None:
         self.device, self.network = device, HubNetwork(network, device)
+        patch = getattr(self.network.model.config, "patch_size", None)
+        if not isinstance(patch, int) or hasattr(self.network.model.config, "depths"):  # a pyramid merges its patches
+            raise InputError(f"the hole distance needs a plain vision transformer such as {DINO}, not {network}")
+        self._side = 224 // patch
 
     @torch.no_grad()
     def __call__(self, fill: Tensor, real: Tensor, hole: Tensor) -> dict[str, Tensor]:
-        """`fill` and `real` are [N, 3, H, W] in [-1, 1]; `hole` is [N, 1, H, W], 1 in the hole."""
+        """`fill` is [N, 3, H, W] in [-1, 1], `real` the same or one photo for all, and `hole` [N, 1, H, W]."""
         fill, real, hole = (x.to(self.device, torch.float32) for x in (fill.clamp(-1, 1), real, hole))
-        side = 224 // self.network.model.config.patch_size
+        side = self._side
         tokens = [self.network.outputs(x).last_hidden_state[:, -side * side :] for x in (fill, real)]
         distance = 1 - F.cosine_similarity(*tokens, dim=2)
         floor = 0.1 / 127.5  # a tenth of a grey level: a flat fill of a flat hole scores 1, not 0 / 0
