@@ -19,7 +19,7 @@ class Format(str, Enum):
 def fill(
     image: Annotated[Path, typer.Argument(help="A photo, or a folder of photos.")],
     mask: Annotated[Path, typer.Argument(help="A mask, or a folder of masks named as the photos. White is the hole.")],
-    out: Annotated[Path, typer.Option("--out", "-o", help="The file or folder to write.")],
+    out: Annotated[str, typer.Option("--out", "-o", metavar="PATH", help="The file or folder to write.")],
     invert_mask: Annotated[bool, typer.Option("--invert-mask", help="Black (or clear) is the hole.")] = False,
     grow: Annotated[int, typer.Option(min=0, metavar="PX", help="Widen the hole, for a mask drawn too tight.")] = 0,
     format: Annotated[Format | None, typer.Option(help="Format for a folder of results. [default: as read]")] = None,

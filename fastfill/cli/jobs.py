@@ -1,5 +1,6 @@
 """Which mask goes with which photo, and where each result goes."""
 
+import os
 from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -31,10 +32,12 @@ class Work:
     spare_masks: list[Path]
 
 
-def find_work(image: Path, mask: Path, out: Path, suffix: str | None) -> Work:
+def find_work(image: Path, mask: Path, output: str, suffix: str | None) -> Work:
     """Pair a photo or a folder of photos with a mask or a folder of masks. `suffix` asks for another format."""
     for path in (image, mask):
         path.stat()
+    out = Path(output)
+    into_folder = image.is_dir() or out.is_dir() or output.endswith(("/", os.sep))
     photos = _listing(image, (*SUFFIXES, *UNREAD_SUFFIXES))
     masks = _listing(mask, MASK_SUFFIXES)
     if image.is_dir():
@@ -56,7 +59,7 @@ def find_work(image: Path, mask: Path, out: Path, suffix: str | None) -> Work:
     for photo in photos:
         found = (by_name.get(photo.name.lower()) or by_name.get(photo.stem.lower(), [])) if mask.is_dir() else masks
         if len(found) == 1:
-            jobs.append(_job(photo, found[0], out, suffix, into_folder=image.is_dir() or out.is_dir()))
+            jobs.append(_job(photo, found[0], out, suffix, into_folder))
         elif found:
             unpaired.append(f"{photo}: several masks match it ({', '.join(path.name for path in found)})")
         else:

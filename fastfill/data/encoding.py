@@ -122,7 +122,7 @@ def _png(photo: Photo) -> bytes:
         chunks.add_itxt("XML:com.adobe.xmp", info["xmp"])
     for name, key in ((b"gAMA", "gamma"), (b"cHRM", "chromaticity")):
         if key in info:
-            chunks.add(name, np.rint(np.multiply(info[key], 100_000)).astype(">u4").tobytes())
+            chunks.add(name, np.rint(np.atleast_1d(info[key]) * 100_000).astype(">u4").tobytes())
     if "srgb" in info:
         chunks.add(b"sRGB", bytes([info["srgb"]]))
     if "cicp" in info:

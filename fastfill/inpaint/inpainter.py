@@ -64,7 +64,7 @@ class Inpainter:
             # Earlier fills count as known, so that a hole cut in two is continued across the cut. What is clear
             # does not count: its colour is arbitrary, and most often black.
             known = ~todo[window]
-            if out.alpha is not None and (visible := known & (out.alpha[window] > 0)).any():
+            if out.alpha is not None and (visible := known & (hole[window] | (out.alpha[window] > 0))).any():
                 known = visible
             source = Known(out.colour[window], known, out.white)
             planes = None if guide is None else guide.planes(step.window, step.shape)
