@@ -13,4 +13,6 @@ def require(module: str, extra: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
-        raise InputError(f'{error.name} is not installed; in the fastfill checkout run: pip install ".[{extra}]"') from error
+        raise InputError(
+            f'{error.name} is not installed; in the fastfill checkout run: pip install ".[{extra}]"'
+        ) from error

@@ -1,0 +1,24 @@
+"""Guided image inpainting on fused kernels. Names load on first use, so that importing this is free."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from fastfill.errors import InputError
+
+if TYPE_CHECKING:
+    from fastfill import ops
+    from fastfill.data.guides import Guide
+    from fastfill.inpaint import Inpainter, create, load
+
+__version__ = "0.1.0"
+__all__ = ["Guide", "Inpainter", "InputError", "create", "load", "ops"]
+
+_HOMES = {"Guide": "data.guides", "Inpainter": "inpaint", "create": "inpaint", "load": "inpaint"}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "ops":
+        return importlib.import_module("fastfill.ops")
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"fastfill.{_HOMES[name]}"), name)
+    raise AttributeError(f"module 'fastfill' has no attribute {name!r}")

@@ -1,0 +1,101 @@
+"""The CM-GAN generator (arXiv 2203.11947) with a guide input (arXiv 2212.06310)."""
+
+from itertools import pairwise
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fastfill import ops
+from fastfill.models.blocks import CascadedBlock, FourierConv
+from fastfill.models.config import GeneratorConfig
+from fastfill.models.layers import Conv, GuideEmbedding, Linear, unit_rms
+from fastfill.models.prefill import push_pull
+from fastfill.ops import LRELU
+
+GRID = 4
+"""The global code reads and writes a grid of this side, whatever the image's size."""
+
+
+class Generator(nn.Module):
+    def __init__(self, config: GeneratorConfig) -> None:
+        super().__init__()
+        self.config = config
+        widths, pixels = config.widths, config.patch**2
+        bottom, code = widths[-1] * GRID * GRID, config.code + config.latent
+
+        self.embed = GuideEmbedding(config.embedding, config.patch)
+        self.stem = Conv(4 * pixels + self.embed.channels, widths[0], 1)
+        self.encoder = nn.ModuleList(FourierConv(*pair) for pair in zip(widths, config.spectral, strict=True))
+        self.downs = nn.ModuleList(Conv(fine, coarse, 3, down=2) for fine, coarse in pairwise(widths))
+        self.to_code = Linear(bottom, config.code)
+        self.mapping = nn.Sequential(
+            *(Linear(config.latent, config.latent, act=LRELU, rate=0.01) for _ in range(config.mapping_layers))
+        )
+        self.starts = nn.ModuleList(Linear(config.code, bottom, act=LRELU) for _ in range(2))
+        blocks = [
+            CascadedBlock(widths[i + 1], widths[i], code, 3 if i else 3 * pixels, last=i == 0)
+            for i in reversed(range(len(widths) - 1))
+        ]
+        self.decoder = nn.ModuleList(blocks)
+        if config.prefill:
+            for block in blocks:
+                nn.init.zeros_(block.to_rgb.weight)
+
+    def sample(self, n: int, height: int, width: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+        """A latent and noise for `n` images, on the generator's device."""
+        latent = torch.randn(n, self.config.latent, generator=generator, device=generator.device)
+        return latent, torch.randn(n, 2, height, width, generator=generator, device=generator.device)
+
+    def forward(self, image: Tensor, hole: Tensor, guide: Tensor | None, latent: Tensor, noise: Tensor) -> Tensor:
+        """Fill `image` [N, 3, H, W], in [-1, 1], where `hole` [N, 1, H, W] is 1. Any size will do.
+
+        `guide` is uint8 [N, 3, H, W] (see `data.guides`); `latent` and `noise` are as `sample` gives them.
+        """
+        config, (height, width) = self.config, image.shape[2:]
+        keep = 1 - hole
+        x = known = image * keep
+        margin = [0, -width % config.multiple, 0, -height % config.multiple]
+        if any(margin):
+            x, keep, noise = (F.pad(t, margin, "replicate") for t in (x, keep, noise))
+            guide = None if guide is None else F.pad(guide, margin, "replicate")
+        if config.prefill:
+            x = push_pull(x, keep, config.multiple.bit_length() - 1)
+        rgb = self._decode(self._encode(x, keep, guide), latent, noise)
+        if config.prefill:
+            rgb = rgb + x
+        return torch.lerp(known, rgb[:, :, :height, :width].to(known.dtype), hole)
+
+    def _encode(self, x: Tensor, keep: Tensor, guide: Tensor | None) -> list[Tensor]:
+        x = F.pixel_unshuffle(torch.cat([keep - 0.5, x], 1), self.config.patch)
+        if guide is None:  # an absent guide embeds as zeros
+            weight = self.stem.weight[:, : x.shape[1]]
+            x = ops.conv2d(x, weight, weight_gain=self.stem.gain, bias=self.stem.bias, act=LRELU)
+        else:
+            x = self.stem(ops.cat([x, self.embed(guide)]))
+        skips = []
+        for level, block in enumerate(self.encoder):
+            x = block(x)
+            skips.append(x)
+            if level < len(self.downs):
+                x = self.downs[level](x)
+        return skips
+
+    def _decode(self, skips: list[Tensor], latent: Tensor, noise: Tensor) -> Tensor:
+        bottom = skips.pop()
+        s = unit_rms(self.to_code(F.adaptive_avg_pool2d(bottom, GRID).flatten(1)))
+        g = torch.cat([s, self.mapping(unit_rms(latent))], 1)
+        streams = [
+            bottom + F.interpolate(start(s).unflatten(1, (-1, GRID, GRID)), bottom.shape[2:], mode="bilinear")
+            for start in self.starts
+        ]
+        rgb = None
+        for block in self.decoder:
+            detail = block(streams, skips, g, noise).to(g.dtype)
+            if detail.shape[1] > 3:
+                detail = F.pixel_shuffle(detail.contiguous(), self.config.patch)
+            while rgb is not None and rgb.shape[2] < detail.shape[2]:
+                rgb = ops.upsample2d(rgb)
+            rgb = detail.contiguous() if rgb is None else rgb + detail
+        assert rgb is not None
+        return rgb

@@ -1,0 +1,93 @@
+"""Layers with an equalised learning rate: weights are stored at unit variance and scaled where they are used."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fastfill import ops
+from fastfill.data.categories import NAMES
+from fastfill.ops import LINEAR, LRELU, Activation
+
+
+class Linear(nn.Module):
+    """`rate` multiplies the layer's learning rate."""
+
+    def __init__(self, cin: int, cout: int, *, act: Activation = LINEAR, bias_init: float = 0, rate: float = 1) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(cout, cin).normal_(0, 1 / rate))
+        self.bias = nn.Parameter(torch.full((cout,), bias_init / rate))
+        self.act, self.rate, self.gain = act, rate, rate / math.sqrt(cin)
+
+    def forward(self, x: Tensor) -> Tensor:
+        # Codes and styles keep the weights' precision under autocast.
+        with torch.autocast(x.device.type, enabled=False):
+            x = torch.addmm(self.bias, x.to(self.weight.dtype), self.weight.T, beta=self.rate, alpha=self.gain)
+        return x if self.act == LINEAR else ops.bias_act(x[:, :, None, None], act=self.act).flatten(1)
+
+
+class Conv(nn.Module):
+    """skip + act(gain * conv(x) + bias + add), at the same size or, with `down=2`, half of it."""
+
+    def __init__(
+        self, cin: int, cout: int, k: int, *, down: int = 1, act: Activation = LRELU, bias: bool = True, gain: float = 1
+    ) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(cout, cin, k, k).normal_())
+        self.bias = nn.Parameter(torch.zeros(cout)) if bias else None
+        self.act, self.down, self.gain = act, down, gain / math.sqrt(cin * k * k)
+
+    def forward(self, x: Tensor, add: Tensor | None = None, skip: Tensor | None = None) -> Tensor:
+        return ops.conv2d(
+            x, self.weight, down=self.down, weight_gain=self.gain, bias=self.bias, add=add, act=self.act, skip=skip
+        )
+
+
+class ModulatedConv(nn.Module):
+    """StyleGAN2's layer, with its own map from the code g to styles. Without an activation it is not demodulated."""
+
+    def __init__(self, cin: int, cout: int, k: int, code: int, *, up: int = 1, act: Activation = LRELU) -> None:
+        super().__init__()
+        self.style = Linear(code, cin, bias_init=1)
+        self.weight = nn.Parameter(torch.empty(cout, cin, k, k).normal_())
+        self.bias = nn.Parameter(torch.zeros(cout))
+        self.act, self.up, self.gain = act, up, 1 / math.sqrt(cin * k * k)
+
+    def forward(self, x: Tensor, g: Tensor, noise: Tensor | None = None, skip: Tensor | None = None) -> Tensor:
+        return ops.conv2d(
+            x,
+            self.weight,
+            up=self.up,
+            weight_gain=self.gain,
+            styles=self.style(g),
+            demodulate=self.act != LINEAR,
+            noise=noise,
+            bias=self.bias,
+            act=self.act,
+            skip=skip,
+        )
+
+
+class GuideEmbedding(nn.Module):
+    """A guide, uint8 [N, 3, H, W], as `width` channels for its class and one for each plane of lines.
+
+    With `patch=2` the result is half the size, and keeps each pixel's lines as channels. Whatever is not given
+    becomes zeros.
+    """
+
+    def __init__(self, width: int, patch: int = 1) -> None:
+        super().__init__()
+        self.table = nn.Parameter(torch.empty(len(NAMES), width).normal_())
+        self.patch = patch
+        self.channels = width + 2 * patch * patch
+
+    def forward(self, guide: Tensor) -> Tensor:
+        classes = F.embedding(guide[:, 0, :: self.patch, :: self.patch].int(), F.pad(self.table, [0, 0, 1, 0]))
+        lines = F.pixel_unshuffle(guide[:, 1:], self.patch).to(classes.dtype)
+        # 0, 1, 2 (not given, no line, line) become 0, -0.25, 2: lines are rare, so this is roughly centred.
+        return ops.cat([classes.permute(0, 3, 1, 2), lines * (1.25 * lines - 1.5)])
+
+
+def unit_rms(x: Tensor) -> Tensor:
+    return x * (x.square().mean(1, keepdim=True) + 1e-8).rsqrt()

@@ -1,0 +1,23 @@
+"""A smooth first guess at a hole."""
+
+import torch
+from torch import Tensor
+
+from fastfill import ops
+
+
+def push_pull(known: Tensor, keep: Tensor, levels: int) -> Tensor:
+    """Spread the colours of `known` (zero where `keep` is) into the hole through a pyramid; sides divide by 2^levels.
+
+    Colours travel multiplied by their weight, which rides as a fourth channel, so that neither the hole nor the
+    zero padding darkens them.
+    """
+    pyramid = [torch.cat([known, keep], 1)]
+    for _ in range(levels):
+        pyramid.append(ops.downsample2d(pyramid[-1]))
+    mean = pyramid[-1].mean((2, 3), keepdim=True)
+    coarse = mean / mean[:, 3:].clamp(min=1e-8)
+    for level in pyramid[:0:-1]:
+        level = level / level[:, 3:].clamp(min=0.25)  # a quarter of known pixels counts as fully known
+        coarse = ops.upsample2d(torch.addcmul(level, 1 - level[:, 3:], coarse))
+    return torch.addcmul(known, (1 - keep) / coarse[:, 3:].clamp(min=1e-8), coarse[:, :3])

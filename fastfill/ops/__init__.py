@@ -1,0 +1,28 @@
+"""Fused operators. Each takes NCHW-shaped tensors in either memory layout and differentiates to any order."""
+
+from fastfill.ops.backend import use_backend
+from fastfill.ops.conv import conv2d, modulated_conv2d
+from fastfill.ops.crop import crop_nearest, crop_resize
+from fastfill.ops.epilogue import LINEAR, LRELU, RELU, Activation
+from fastfill.ops.fourier import irfft2, rfft2
+from fastfill.ops.pointwise import bias_act, cat
+from fastfill.ops.upfirdn import downsample2d, upfirdn2d, upsample2d
+
+__all__ = [
+    "LINEAR",
+    "LRELU",
+    "RELU",
+    "Activation",
+    "bias_act",
+    "cat",
+    "conv2d",
+    "crop_nearest",
+    "crop_resize",
+    "downsample2d",
+    "irfft2",
+    "modulated_conv2d",
+    "rfft2",
+    "upfirdn2d",
+    "upsample2d",
+    "use_backend",
+]

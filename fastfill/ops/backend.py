@@ -1,0 +1,67 @@
+"""The choice between native kernels and the PyTorch reference."""
+
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from fastfill.errors import InputError
+
+BACKENDS = ("auto", "fused", "reference")
+
+cpu: ModuleType | None
+try:
+    from fastfill.ops import cpu
+except ImportError as error:
+    cpu = None
+    _NO_EXTENSION = (
+        f"the native kernels are missing ({error}); install a C++17 compiler and reinstall fastfill "
+        "with `pip install -v .`, which shows the build's errors"
+    )
+
+# Process-wide rather than per thread, because autograd runs backward passes on threads of its own.
+_backend = os.environ.get("FASTFILL_BACKEND") or "auto"
+
+
+def _checked(name: str) -> str:
+    if name not in BACKENDS:
+        raise InputError(f"unknown backend {name!r}; FASTFILL_BACKEND and use_backend take {', '.join(BACKENDS)}")
+    return name
+
+
+@contextmanager
+def use_backend(name: str) -> Iterator[None]:
+    """Within the block, run every op on `name`.
+
+    "auto" takes a native kernel where there is one, "fused" raises where "auto" would fall back, and
+    "reference" is plain PyTorch.
+    """
+    global _backend
+    before, _backend = _backend, _checked(name)
+    try:
+        yield
+    finally:
+        _backend = before
+
+
+def kernels_for(x: Tensor) -> ModuleType | None:
+    """The module of kernels that serves `x`, or None for the reference."""
+    if _checked(_backend) == "reference":
+        return None
+    served = x.is_cpu and x.dtype == torch.float32
+    if served and cpu is not None:
+        return cpu
+    if _backend == "fused":
+        raise RuntimeError(_NO_EXTENSION if served else f"there is no fused kernel for {x.dtype} on {x.device}")
+    if served and not torch.compiler.is_compiling():
+        warnings.warn(f"fastfill is running on plain PyTorch: {_NO_EXTENSION}", stacklevel=1)
+    return None
+
+
+def status() -> dict[str, str]:
+    """Which kernels are active and, for those that are not, the cause and the fix."""
+    return {"backend": _checked(_backend), "CPU kernels": _NO_EXTENSION if cpu is None else cpu.describe()}

@@ -1,0 +1,56 @@
+"""The orthonormal real 2-D Fourier transform, with real and imaginary parts as channels."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastfill.ops.checks import check_image
+from fastfill.ops.epilogue import sum_dtype
+from fastfill.ops.primitive import primitive
+
+
+def rfft2(x: Tensor) -> Tensor:
+    """[N, C, H, W] to [N, 2C, H, W // 2 + 1]: C real parts, then C imaginary ones. Computed in at least fp32."""
+    check_image("x", x)
+    return analyse(x, 1.0)
+
+
+def irfft2(spectrum: Tensor, width: int) -> Tensor:
+    """The inverse of `rfft2` for an image `width` wide."""
+    check_image("spectrum", spectrum)
+    if spectrum.shape[1] % 2 or width < 1 or spectrum.shape[3] != width // 2 + 1:
+        raise ValueError(
+            f"a width of {width} needs a spectrum [N, 2C, H, {width // 2 + 1}], got {list(spectrum.shape)}"
+        )
+    return synthesise(spectrum, width, 2.0)
+
+
+def _weigh(z: Tensor, width: int, interior: float) -> Tensor:
+    """Multiply by `interior` the columns whose mirror images a half spectrum leaves out."""
+    if interior == 1:
+        return z
+    column = torch.arange(z.shape[3], device=z.device)
+    return torch.where((column == 0) | (2 * column == width), z, z * interior)
+
+
+# For any one `interior`, these two are each other's adjoints.
+@primitive()
+def analyse(x: Tensor, interior: float) -> Tensor:
+    z = torch.fft.rfft2(x.to(sum_dtype(x)), norm="ortho")
+    return _weigh(torch.cat([z.real, z.imag], 1), x.shape[3], interior).to(x.dtype)
+
+
+@primitive()
+def synthesise(spectrum: Tensor, width: int, interior: float) -> Tensor:
+    z = torch.complex(*_weigh(spectrum.to(sum_dtype(spectrum)), width, interior / 2).chunk(2, 1))
+    return torch.fft.irfft2(z, s=(z.shape[2], width), norm="ortho").to(spectrum.dtype)
+
+
+def _save(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
+    ctx.width, ctx.interior = inputs[0].shape[3], inputs[-1]
+
+
+analyse.differentiate(_save, lambda ctx, dy: (synthesise(dy, ctx.width, ctx.interior), None))
+synthesise.differentiate(_save, lambda ctx, dy: (analyse(dy, ctx.interior), None, None))

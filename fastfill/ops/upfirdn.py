@@ -1,0 +1,144 @@
+"""Upsample, filter and downsample."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fastfill.ops import epilogue
+from fastfill.ops.checks import check_image, check_positive
+from fastfill.ops.epilogue import LINEAR, NO_EPILOGUE, Activation
+from fastfill.ops.pointwise import finish
+from fastfill.ops.primitive import needs_grad, primitive
+
+
+def upfirdn2d(
+    x: Tensor,
+    f: Tensor | None,
+    up: int | Sequence[int] = 1,
+    down: int | Sequence[int] = 1,
+    padding: int | Sequence[int] = 0,
+    flip_filter: bool = False,
+    gain: float = 1,
+    *,
+    noise: Tensor | None = None,
+    bias: Tensor | None = None,
+    add: Tensor | None = None,
+    act: Activation = LINEAR,
+    skip: Tensor | None = None,
+) -> Tensor:
+    """Put up - 1 zeros after each sample of x [N, C, H, W], pad, convolve with `f` and keep every `down`-th sample.
+
+    `f` is 1-D (separable) or 2-D, is used as given and gets no gradient; `flip_filter` correlates instead.
+    `up` and `down` are n or [x, y]; `padding` is n, [x, y] or [x0, x1, y0, y1], and crops where negative.
+    The keyword arguments fuse a `bias_act` onto the result.
+    """
+    check_image("x", x)
+    f = torch.ones(1, device=x.device) if f is None else torch.as_tensor(f, device=x.device)
+    if f.ndim not in (1, 2) or f.numel() == 0:
+        raise ValueError(f"f must be a 1-D or 2-D filter, got shape {list(f.shape)}")
+    if needs_grad(f):
+        raise ValueError("f gets no gradient; pass f.detach()")
+    f = f.to(epilogue.sum_dtype(x))
+    ups, downs, pads = _per_axis("up", up, 2), _per_axis("down", down, 2), _per_axis("padding", padding, 4)
+    check_positive(up=min(ups), down=min(downs))
+    shape = output_shape(x, f, ups, downs, pads)
+    if min(shape[2:]) < 1:
+        raise ValueError(f"a filter of {list(f.shape)} does not fit {list(x.shape)} with up {up} and padding {padding}")
+    tail = epilogue.arguments(x, shape, None, noise, bias, add, skip, act)
+    return finish(upfirdn, x, f, ups, downs, pads, bool(flip_filter), float(gain), *tail)
+
+
+def upsample2d(x: Tensor, add: Tensor | None = None) -> Tensor:
+    """Twice the size through the [1, 3, 3, 1] filter, plus `add`."""
+    return upfirdn2d(x, binomial(x), up=2, padding=[2, 1, 2, 1], gain=4, add=add)
+
+
+def downsample2d(x: Tensor) -> Tensor:
+    """Half the size through the [1, 3, 3, 1] filter."""
+    return upfirdn2d(x, binomial(x), down=2, padding=1)
+
+
+def binomial(x: Tensor) -> Tensor:
+    """[1, 3, 3, 1] / 8 for filtering `x`. Off the CPU it is computed in place: a copy from the host would synchronise."""
+    if x.is_cpu:
+        return torch.tensor([0.125, 0.375, 0.375, 0.125], dtype=epilogue.sum_dtype(x))
+    return 0.5 - torch.linspace(-0.375, 0.375, 4, dtype=epilogue.sum_dtype(x), device=x.device).abs()
+
+
+def _per_axis(name: str, value: int | Sequence[int], count: int) -> list[int]:
+    values = list(value) if isinstance(value, Sequence) else [value]
+    if len(values) not in (1, 2, count) or not all(isinstance(v, int) and abs(v) < 1 << 16 for v in values):
+        raise ValueError(f"{name} must be an integer or a list of up to {count}, each under 65536, got {value!r}")
+    return [v for v in values for _ in range(count // len(values))]
+
+
+def output_shape(x: Tensor, f: Tensor, up: Sequence[int], down: Sequence[int], pad: Sequence[int]) -> tuple[int, ...]:
+    n, c, h, w = x.shape
+    height = (h * up[1] + pad[2] + pad[3] - f.shape[0]) // down[1] + 1
+    return n, c, height, (w * up[0] + pad[0] + pad[1] - f.shape[-1]) // down[0] + 1
+
+
+def layout(x: Tensor, *args: Any) -> torch.memory_format:
+    """A contiguous input stays so, unless there is an epilogue."""
+    plain = all(t is None for t in args[-8:-3]) and tuple(args[-3:]) == LINEAR
+    return torch.contiguous_format if plain and x.is_contiguous() else torch.channels_last
+
+
+@primitive(layout)
+def upfirdn(
+    x: Tensor,
+    f: Tensor,
+    up: Sequence[int],
+    down: Sequence[int],
+    pad: Sequence[int],
+    flip: bool,
+    filter_gain: float,
+    scale: Tensor | None,
+    noise: Tensor | None,
+    bias: Tensor | None,
+    add: Tensor | None,
+    skip: Tensor | None,
+    slope: float,
+    gain: float,
+    clamp: float,
+) -> Tensor:
+    n, c, h, w = x.shape
+    taps = (f if f.ndim == 2 else f[:, None] * f) * filter_gain
+    taps = (taps if flip else taps.flip(0, 1)).to(x.dtype).expand(c, 1, -1, -1)
+    if max(up) > 1:
+        x = F.pad(x[:, :, :, None, :, None], [0, up[0] - 1, 0, 0, 0, up[1] - 1]).reshape(n, c, h * up[1], w * up[0])
+    if pad[0] == pad[1] >= 0 and pad[2] == pad[3] >= 0:
+        x = F.conv2d(x, taps, stride=(down[1], down[0]), padding=(pad[2], pad[0]), groups=c)
+    else:
+        x = F.pad(x, [max(p, 0) for p in pad])
+        left, right, top, bottom = (max(-p, 0) for p in pad)
+        x = x[:, :, top : x.shape[2] - bottom, left : x.shape[3] - right]
+        x = F.conv2d(x, taps, stride=(down[1], down[0]), groups=c)
+    return epilogue.apply(x, scale, noise, bias, add, skip, slope, gain, clamp)
+
+
+def _save(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
+    x, f, up, down, pad, flip, filter_gain = inputs[:7]
+    adjoint = []
+    for axis in (0, 1):
+        before, taps = pad[2 * axis], f.shape[0 if axis else -1]
+        after = x.shape[3 - axis] * up[axis] - output.shape[3 - axis] * down[axis] + before - up[axis] + 1
+        adjoint += [taps - 1 - before, after]
+    ctx.adjoint = down, up, adjoint, not flip, filter_gain
+    epilogue.save(ctx, inputs, output, f)
+
+
+def _backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+    f, scale = ctx.saved_tensors[:2]
+    g, tail = epilogue.backward(ctx, dy)
+    dx = None
+    if ctx.needs_input_grad[0]:
+        # A scale per channel commutes with the filter, so it rides in the adjoint's epilogue.
+        dx = upfirdn(g, f, *ctx.adjoint, scale, *NO_EPILOGUE[1:])
+    return dx, None, None, None, None, None, None, *tail
+
+
+upfirdn.differentiate(_save, _backward)
