@@ -3,15 +3,18 @@
     python bench/loaders.py data/coco/train --files 100000
 
 Rates are images per second of CPU time, all in this process, so they are per core and bear a busy machine.
+"Files only" leaves out the holes and guides, which a GPU makes when there is one: it is the rate of one worker.
 """
 
 import argparse
 import importlib.util
+import itertools
 import json
 import os
 import tempfile
 import time
 import tracemalloc
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -21,8 +24,16 @@ from fastfill.data.datasets import Dataset
 from fastfill.data.guides import KINDS
 from fastfill.data.loader import batches
 from fastfill.data.plan import MASK_KINDS, DataConfig
+from fastfill.data.samples import Reader
 
 MASKS = {kind: 1.0 for kind in MASK_KINDS if kind != "folder"}
+
+
+def report(size: int, name: str, work: Iterator[object], args: argparse.Namespace) -> None:
+    cpu, wall = time.process_time(), time.perf_counter()
+    images = args.batch * sum(1 for _ in itertools.islice(work, args.batches))
+    per_core, total = images / (time.process_time() - cpu), images / (time.perf_counter() - wall)
+    print(f"| {size} | {name} | {per_core:.0f} | {total:.0f} |", flush=True)
 
 
 def rates(dataset: Dataset, args: argparse.Namespace) -> None:
@@ -36,10 +47,10 @@ def rates(dataset: Dataset, args: argparse.Namespace) -> None:
             stream = batches(dataset, config, batch=args.batch, device=args.device)
             for _ in range(1 + (min(len(dataset), 2 * cache) // args.batch)):
                 next(stream)
-            cpu, wall = time.process_time(), time.perf_counter()
-            images = sum(len(next(stream).image) for _ in range(args.batches))
-            per_core, total = images / (time.process_time() - cpu), images / (time.perf_counter() - wall)
-            print(f"| {size} | {name} | {per_core:.0f} | {total:.0f} |", flush=True)
+            report(size, name, stream, args)
+        reader = Reader(dataset, DataConfig(size, cache_mb=0), 0)
+        indices = (list(range(first, first + args.batch)) for first in itertools.count(0, args.batch))
+        report(size, "PyTorch, files only", map(reader.read, indices), args)
 
 
 def synthesize(root: Path, files: int) -> dict[str, Path]:
@@ -83,8 +94,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("dataset", type=Path, nargs="*", help="photos to time the loaders on")
     parser.add_argument("--sizes", type=int, nargs="+", default=[128, 512])
-    parser.add_argument("--batch", type=int, default=16)
-    parser.add_argument("--batches", type=int, default=20)
+    parser.add_argument("--batch", type=int, default=32)
+    parser.add_argument("--batches", type=int, default=10)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--files", type=int, default=10_000, help="N; 0 leaves this part out")
     args = parser.parse_args()

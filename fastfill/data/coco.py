@@ -132,7 +132,7 @@ def _polygons(shape: list[Any], side: int) -> list[list[float]]:
     parts = [np.array(part, float).ravel() for part in ([shape] if single else shape)]
     parts = [part for part in parts if len(part) >= 6]
     if not all(np.abs(part).max() < 16 * side for part in parts):  # pycocotools allocates by the outline's length
-        raise InputError("a polygon lies far outside the photo")
+        raise InputError("a polygon lies far outside the photo, or has a coordinate that is not a number")
     if parts and all(part.min() >= 0 and 0 < part.max() <= 1 for part in parts):
         raise InputError("a polygon's coordinates run from 0 to 1; COCO's are in pixels")
     return [part.tolist() for part in parts]

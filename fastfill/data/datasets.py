@@ -81,7 +81,7 @@ class Dataset:
     @classmethod
     def open(cls, paths: PathLike | Iterable[PathLike], images: PathLike | None = None) -> Dataset:
         """Index folders and COCO JSON files. `images` is where JSON files find their photos, if not beside them."""
-        sources = []
+        sources: list[Source] = []
         for path in map(Path, [paths] if isinstance(paths, str | os.PathLike) else paths):
             if not path.exists():
                 raise InputError(f"{path} does not exist")

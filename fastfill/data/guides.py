@@ -148,7 +148,8 @@ _PASSES = _removable()
 
 def _thin(lines: np.ndarray) -> np.ndarray:
     lines, before = lines.copy(), -1
-    while before != (before := np.count_nonzero(lines)):
+    while before != (before := int(np.count_nonzero(lines))):
         for removable in _PASSES:
-            lines &= ~removable[cv2.filter2D(lines.view(np.uint8), -1, _RING, borderType=cv2.BORDER_CONSTANT)]
+            codes = cv2.filter2D(lines.view(np.uint8), -1, _RING, borderType=cv2.BORDER_CONSTANT)
+            lines &= ~removable[codes.view(np.uint8)]
     return lines

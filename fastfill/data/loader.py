@@ -54,6 +54,7 @@ def batches(
     if _use_dali(config, device):
         decoder = dali.Decoder(len(offsets), config.size, device, max(config.workers, 1))
     reads = _Reads(Reader(dataset, config, seed, decode=decoder is None), offsets)
+    read: Iterator[Samples | InputError]
     if config.workers:
         # Its own generator, or the DataLoader would draw a seed from the global one.
         loader = torch.utils.data.DataLoader(

@@ -12,7 +12,7 @@ from PIL import Image
 
 from fastfill.data.datasets import UNREADABLE, Dataset, read_pixels
 from fastfill.data.edges import canny
-from fastfill.data.guides import PLANES, Guide
+from fastfill.data.guides import KINDS, PLANES, Guide
 from fastfill.data.masks import Masks
 from fastfill.data.plan import Crop, stream
 from fastfill.data.samples import cut_labels, cut_photo
@@ -55,7 +55,7 @@ class Cases:
         guide: str = "none",
         limit: int | None = None,
     ) -> None:
-        for name, kinds in [(guide, PLANES), *((name, MASKS) for name in masks)]:
+        for name, kinds in [(guide, KINDS), *((name, tuple(MASKS)) for name in masks)]:
             if name not in kinds:
                 raise InputError(f"{name!r} is not one of {', '.join(kinds)}")
         self.dataset, self.size, self.seed, self.guide = dataset, size, seed, guide

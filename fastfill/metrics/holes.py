@@ -29,7 +29,7 @@ class HoleScores:
         fill, real, hole = (x.to(self.device, torch.float32) for x in (fill.clamp(-1, 1), real, hole))
         side = self._side
         tokens = [self.network.outputs(x).last_hidden_state[:, -side * side :] for x in (fill, real)]
-        distance = 1 - F.cosine_similarity(*tokens, dim=2)
+        distance = 1 - F.cosine_similarity(tokens[0], tokens[1], dim=2)
         floor = 0.1 / 127.5  # a tenth of a grey level: a flat fill of a flat hole scores 1, not 0 / 0
         detail = [_mean(_gradient(x), hole[..., :-1, :-1]) + floor for x in (fill, real)]
         error = _mean((fill - real).square().mean(1), hole)
