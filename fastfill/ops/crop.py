@@ -33,11 +33,17 @@ def crop_nearest(labels: Tensor, boxes: Tensor, size: int = 224) -> Tensor:
     """The same patches of labels [N, C, H, W], of any dtype, by nearest neighbour."""
     if not isinstance(labels, Tensor) or labels.ndim != 4 or 0 in labels.shape[1:]:
         raise ValueError(f"labels must be a tensor [N, C, H, W], got {getattr(labels, 'shape', type(labels))}")
+    return nearest(_clipped(boxes, labels, size).float(), labels, size)
+
+
+@primitive(contiguous)
+def nearest(boxes: Tensor, labels: Tensor, size: int) -> Tensor:
     n, c, h, w = labels.shape
-    x0, y0, x1, y1 = _clipped(boxes, labels, size).float().T[:, :, None]
+    x0, y0, x1, y1 = boxes.T[:, :, None]
     twice = torch.arange(1, 2 * size, 2, device=labels.device)
-    rows = (y0 + twice * (y1 - y0) / (2 * size)).long().clamp(max=h - 1)
-    columns = (x0 + twice * (x1 - x0) / (2 * size)).long().clamp(max=w - 1)
+    steps = boxes.new_full((1,), 2 * size)  # a GPU would multiply by a number's reciprocal, and round ties down
+    rows = (y0 + twice * (y1 - y0) / steps).long().clamp(max=h - 1)
+    columns = (x0 + twice * (x1 - x0) / steps).long().clamp(max=w - 1)
     index = (rows[:, :, None] * w + columns[:, None]).view(n, 1, size * size)
     return labels.flatten(2).gather(2, index.expand(-1, c, -1)).view(n, c, size, size)
 

@@ -1,0 +1,21 @@
+// Compiled once for each instruction set, which ISA names.
+#include "kernels.h"
+
+#include "conv.h"
+#include "copy.h"
+#include "crop.h"
+#include "fourier.h"
+#include "pointwise.h"
+#include "upfirdn.h"
+
+#define QUOTE(name) #name
+#define NAME(name) QUOTE(name)
+
+namespace fastfill::ISA {
+
+const Kernels kernels = {
+    NAME(ISA),    copy,     pointwise,   epilogue_grad, pixel_dot,  upfirdn, upfirdn_planes,
+    demodulation, convolve, weight_grad, analyse,       synthesise, crop,
+};
+
+}  // namespace fastfill::ISA

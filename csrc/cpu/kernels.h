@@ -1,0 +1,67 @@
+// The CPU kernels, as one table for each instruction set. Their arguments are checked, and channels-last unless noted.
+#pragma once
+
+#include <array>
+#include <map>
+#include <mutex>
+
+#include "../bodies/upfirdn.h"
+#include "memory.h"
+
+namespace fastfill {
+
+using Floats = View<float>;
+
+// The packed forms of the weights in one storage. Each is used only while the weight's hash is what it was.
+struct WeightCache {
+    struct Packed {
+        std::uint64_t hash;
+        Buffer values;
+    };
+    using Key = std::array<i64, 16>;
+
+    std::mutex mutex;
+    std::map<Key, std::shared_ptr<const Packed>> forms;
+};
+
+struct Geometry {
+    int k, stride, dilation, padding;
+    bool transposed;
+};
+
+// out = epilogue(conv(styles * x)). The weight is [out, in, k, k] with any strides, even if transposed.
+// For the weight's gradient, `weight` is the result and `out`, times `epilogue.scale`, is the output's gradient.
+struct Convolution {
+    Floats x, styles, weight, out;
+    Geometry geometry;
+    float weight_gain;
+    Epilogue<float> epilogue;
+};
+
+struct EpilogueGrad {
+    Floats dy, y, g;
+    Floats over_pixels, weighted, over_channels;  // all three or none
+    Epilogue<float> epilogue;
+};
+
+struct Kernels {
+    const char* name;
+    void (*copy)(Floats from, Floats to);  // `from` has any strides
+    void (*pointwise)(Floats x, Floats out, const Epilogue<float>&);
+    void (*epilogue_grad)(const EpilogueGrad&);
+    void (*pixel_dot)(Floats a, Floats b, Floats out);
+    void (*upfirdn)(const Upfirdn<float>&);
+    void (*upfirdn_planes)(const Upfirdn<float>&);  // rows are dense; no epilogue
+    void (*demodulation)(Floats weight, Floats power, float weight_gain, Floats out);  // the weight is contiguous
+    void (*convolve)(const Convolution&, WeightCache&);
+    void (*weight_grad)(const Convolution&);
+    void (*analyse)(Floats x, float interior, Floats spectrum);
+    void (*synthesise)(Floats spectrum, float interior, Floats x);
+    void (*crop)(Floats image, Floats boxes, Floats patches, bool adjoint);  // rows are dense
+};
+
+namespace baseline { extern const Kernels kernels; }
+namespace avx2 { extern const Kernels kernels; }
+namespace avx512 { extern const Kernels kernels; }
+
+}  // namespace fastfill

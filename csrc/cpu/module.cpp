@@ -1,0 +1,244 @@
+// fastfill._cpu: checks each call, then runs it on the best instruction set. fastfill/ops defines what they compute.
+#include <pybind11/stl.h>
+
+#include <atomic>
+
+#include "../bodies/crop.h"
+#include "call.h"
+
+namespace fastfill {
+namespace {
+
+// Those that this processor can run, best first.
+std::vector<const Kernels*> instruction_sets() {
+    std::vector<const Kernels*> sets;
+#ifdef FASTFILL_AVX
+    const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+    if (has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
+        __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl"))
+        sets.push_back(&avx512::kernels);
+    if (has_avx2) sets.push_back(&avx2::kernels);
+#endif
+    sets.push_back(&baseline::kernels);
+    return sets;
+}
+
+std::atomic<const Kernels*> active;
+
+Result pointwise(Tensor x, EpilogueArguments tail) {
+    Call call(*active);
+    Result out(x.shape, Layout::PIXELS);
+    call.kernels.pointwise(call.pixels("x", x), out.view, call.epilogue(tail, x.shape));
+    return out;
+}
+
+std::array<Result, 4> epilogue_grad(Tensor dy, Tensor y, EpilogueArguments tail, bool sums) {
+    Call call(*active);
+    const auto [n, c, h, w] = dy.shape;
+    std::array<Result, 4> out{Result(dy.shape, Layout::PIXELS)};
+    if (sums) {
+        out[1] = {{n, c, 1, 1}, Layout::PIXELS}, out[2] = {{n, c, 1, 1}, Layout::PIXELS};
+        out[3] = {{n, 1, h, w}, Layout::PIXELS};
+    }
+    call.kernels.epilogue_grad({call.pixels("dy", dy), call.pixels("y", y.shaped("y", dy.shape)), out[0].view,
+                                out[1].view, out[2].view, out[3].view, call.epilogue(tail, dy.shape)});
+    return out;
+}
+
+Result pixel_dot(Tensor a, Tensor b) {
+    Call call(*active);
+    Result out({a.shape[0], a.shape[1], 1, 1}, Layout::PIXELS);
+    call.kernels.pixel_dot(call.pixels("a", a), call.pixels("b", b.shaped("b", a.shape)), out.view);
+    return out;
+}
+
+Result join(Tensor a, Tensor b) {
+    const auto [n, c, h, w] = a.shape;
+    Result out({n, c + b.shape[1], h, w}, Layout::PIXELS);
+    Floats part = out.view;
+    for (const Floats& source : {Call::strided("a", a), Call::strided("b", b.shaped("b", {n, b.shape[1], h, w}))}) {
+        part.c = source.c;
+        active.load()->copy(source, part);
+        part.data += source.c;
+    }
+    return out;
+}
+
+Result upfirdn(Tensor x, Tensor f, std::array<int, 2> up, std::array<int, 2> down, std::array<int, 4> pad, bool flip,
+               float gain, bool planar, EpilogueArguments tail) {
+    Call call(*active);
+    const Floats taps = Call::strided("f", f);
+    const bool separable = f.source->ndim == 1;
+    expect(taps.n == 1 && taps.c == 1, "f must have one or two dimensions");
+    const Filter filter{taps.data, separable ? taps.w : taps.h, taps.w, taps.sh, taps.sw, separable, flip, gain};
+    expect(i64(filter.h) * filter.w <= 1 << 24, "f may have at most 2^24 taps");
+    Shape shape = x.shape;
+    for (int axis = 0; axis < 2; ++axis) {
+        const i64 stuffed = shape[3 - axis] * up[axis], before = pad[2 * axis], after = pad[2 * axis + 1];
+        const i64 room = stuffed + before + after - (axis ? filter.h : filter.w);
+        expect(up[axis] > 0 && down[axis] > 0 && room >= 0, "up and down must be positive, and f must fit the input");
+        expect(std::max({stuffed, std::abs(before), std::abs(after), i64(up[axis]) * down[axis]}) <= LONGEST_SIDE,
+               "the upsampled input may be at most 2^28 long");
+        shape[3 - axis] = room / down[axis] + 1;
+    }
+    Result out(shape, planar ? Layout::PLANES : Layout::PIXELS);
+    const Upfirdn<float> problem{planar ? call.planes("x", x) : call.pixels("x", x), out.view, filter, up[0], up[1],
+                                 down[0], down[1], pad[0], pad[2], call.epilogue(tail, shape)};
+    (planar ? call.kernels.upfirdn_planes : call.kernels.upfirdn)(problem);
+    return out;
+}
+
+Result demodulation(Tensor weight, Tensor power, float weight_gain) {
+    Call call(*active);
+    Result out({power.shape[0], weight.shape[0], 1, 1}, Layout::PIXELS);
+    call.kernels.demodulation(call.contiguous("weight", weight),
+                              Call::strided("power", power.shaped("power", {power.shape[0], weight.shape[1], 1, 1})),
+                              weight_gain, out.view);
+    return out;
+}
+
+// `fine` and `coarse` must be the shapes of a plain convolution's input and output.
+Geometry geometry(const Shape& fine, const Shape& coarse, i64 k, int stride, int dilation, int padding, bool transposed) {
+    expect(k > 0 && stride > 0 && dilation > 0 && padding >= 0, "k, stride and dilation must be positive");
+    const i64 reach = std::min(k, LONGEST_SIDE) * dilation - dilation + 1;
+    expect(std::max<i64>({k, reach, stride, padding}) < LONGEST_SIDE / 2, "a kernel may reach at most 2^27 pixels");
+    for (int d : {2, 3}) {
+        const i64 room = fine[d] + 2 * padding - reach;
+        expect(fine[d] > 0 && room >= 0 && room / stride + 1 == coarse[d], "the sizes do not fit this convolution");
+    }
+    return {int(k), stride, dilation, padding, transposed};
+}
+
+Result convolve(Tensor x, Tensor weight, WeightCache& cache, Tensor styles, bool transposed, int stride, int dilation,
+                int padding, std::array<int, 2> size, float weight_gain, EpilogueArguments tail) {
+    Call call(*active);
+    const i64 k = weight.shape[2], filters = weight.shape[transposed], channels = x.shape[1];
+    expect(filters > 0, "weight is empty");
+    weight.shaped("weight", {transposed ? channels : filters, transposed ? filters : channels, k, k});
+    Floats w = Call::strided("weight", weight);
+    if (transposed) std::swap(w.n, w.c), std::swap(w.sn, w.sc);
+    const Shape shape{x.shape[0], filters, size[0], size[1]};
+    const Geometry g = geometry(transposed ? shape : x.shape, transposed ? x.shape : shape, k, stride, dilation,
+                                padding, transposed);
+    Result out(shape, Layout::PIXELS);
+    call.kernels.convolve({call.pixels("x", x), call.operand("styles", styles, x.shape), w, out.view, g, weight_gain,
+                           call.epilogue(tail, shape)}, cache);
+    return out;
+}
+
+Result weight_grad(Tensor x, Tensor g, Tensor x_scale, Tensor g_scale, int k, int stride, int dilation, int padding,
+                   float weight_gain) {
+    Call call(*active);
+    expect(x.shape[0] == g.shape[0], "x and g must have the same batch");
+    Convolution p{call.pixels("x", x), call.operand("x_scale", x_scale, x.shape), {}, call.pixels("g", g),
+                  geometry(x.shape, g.shape, k, stride, dilation, padding, false), weight_gain, {}};
+    Result out({g.shape[1], x.shape[1], k, k}, Layout::PLANES);
+    p.weight = out.view, p.epilogue.scale = call.operand("g_scale", g_scale, g.shape);
+    call.kernels.weight_grad(p);
+    return out;
+}
+
+Result analyse(Tensor x, float interior) {
+    Call call(*active);
+    Result out({x.shape[0], 2 * x.shape[1], x.shape[2], x.shape[3] / 2 + 1}, Layout::PIXELS);
+    call.kernels.analyse(call.pixels("x", x), interior, out.view);
+    return out;
+}
+
+Result synthesise(Tensor spectrum, int width, float interior) {
+    Call call(*active);
+    const auto [n, parts, h, columns] = spectrum.shape;
+    expect(parts % 2 == 0 && width > 0 && columns == width / 2 + 1, "the spectrum does not fit this width");
+    Result out({n, parts / 2, h, width}, Layout::PIXELS);
+    call.kernels.synthesise(call.pixels("spectrum", spectrum), interior, out.view);
+    return out;
+}
+
+Floats boxes_for(const Tensor& boxes, const Shape& image, i64 size) {
+    expect(size > 0 && size < 1 << 16 && image[2] > 0 && image[3] > 0, "sizes must be positive, and a patch's under 2^16");
+    boxes.shaped("boxes", {1, 1, image[0], 4});
+    return image[0] ? Call::strided("boxes", boxes) : Floats{};
+}
+
+Result crop(Tensor x, Tensor boxes, int size) {
+    Call call(*active);
+    const Floats corners = boxes_for(boxes, x.shape, size);
+    Result out({x.shape[0], x.shape[1], size, size}, Layout::PLANES);
+    call.kernels.crop(call.planes("x", x), corners, out.view, false);
+    return out;
+}
+
+Result crop_adjoint(Tensor g, Tensor boxes, int height, int width) {
+    Call call(*active);
+    const auto [n, c, size, other] = g.shape;
+    expect(size == other, "patches must be square");
+    const Floats corners = boxes_for(boxes, {n, c, height, width}, size);
+    Result out({n, c, height, width}, Layout::PLANES);
+    call.kernels.crop(out.view, corners, call.planes("g", g), true);
+    return out;
+}
+
+template <class T>
+void pick(View<T> labels, Floats boxes, T* out, int size) {
+    std::vector<i64> offsets(size);
+    for (int n = 0; n < labels.n; ++n) {
+        const CropAxis rows(*boxes.at(0, n, 1), *boxes.at(0, n, 3), labels.h, size);
+        const CropAxis columns(*boxes.at(0, n, 0), *boxes.at(0, n, 2), labels.w, size);
+        for (int x = 0; x < size; ++x) offsets[x] = columns.nearest(x) * labels.sw;
+        for (int c = 0; c < labels.c; ++c)
+            for (int y = 0; y < size; ++y) {
+                const T* row = labels.at(n, rows.nearest(y), 0, c);
+                for (const i64 offset : offsets) *out++ = row[offset];
+            }
+    }
+}
+
+Result nearest(Tensor boxes, Tensor labels, int size) {
+    expect(bool(labels), "labels must be a tensor");
+    const auto code = labels.source->code, bits = labels.source->bits;
+    const Floats corners = boxes_for(boxes, labels.of("labels", Managed::CPU, code, bits).shape, size);
+    Result out({labels.shape[0], labels.shape[1], size, size}, Layout::PLANES, code, bits);
+    const auto as = [&](auto element) {
+        using T = decltype(element);
+        if (bits == 8 * sizeof(T)) pick(labels.view<T>(), corners, reinterpret_cast<T*>(out.view.data), size);
+        return bits == 8 * sizeof(T);
+    };
+    expect(as(std::int8_t()) || as(std::int16_t()) || as(std::int32_t()) || as(i64()), "labels take 1 to 8 bytes each");
+    return out;
+}
+
+}  // namespace
+}  // namespace fastfill
+
+PYBIND11_MODULE(_cpu, m) {
+    namespace py = pybind11;
+    using namespace fastfill;
+    active = instruction_sets().front();
+    m.def("instruction_sets", [] {
+        std::vector<std::string> names;
+        for (const Kernels* set : instruction_sets()) names.push_back(set->name);
+        return names;
+    });
+    m.def("active", [] { return active.load()->name; });
+    m.def("select", [](const std::string& name) {
+        for (const Kernels* set : instruction_sets())
+            if (name == set->name) return void(active = set);
+        throw py::value_error("this processor or build has no instruction set " + name);
+    });
+    py::class_<WeightCache>(m, "WeightCache").def(py::init<>());
+
+    const py::call_guard<py::gil_scoped_release> unlocked;
+    m.def("pointwise", pointwise, unlocked);
+    m.def("epilogue_grad", epilogue_grad, unlocked);
+    m.def("pixel_dot", pixel_dot, unlocked);
+    m.def("join", join, unlocked);
+    m.def("upfirdn", upfirdn, unlocked);
+    m.def("demodulation", demodulation, unlocked);
+    m.def("convolve", convolve, unlocked);
+    m.def("weight_grad", weight_grad, unlocked);
+    m.def("analyse", analyse, unlocked);
+    m.def("synthesise", synthesise, unlocked);
+    m.def("crop", crop, unlocked);
+    m.def("crop_adjoint", crop_adjoint, unlocked);
+    m.def("nearest", nearest, unlocked);
+}

@@ -1,0 +1,63 @@
+// Packed weights, kept for as long as the weight's values stay the same.
+#pragma once
+
+#include <vector>
+
+#include "threads.h"
+
+namespace fastfill::ISA {
+
+// A hash of all the memory that `weight` spans. PyTorch's version counter would be cheaper, but it misses writes
+// through `.data`, NumPy and the fused optimisers. Every step is invertible, so a lone change always shows.
+inline std::uint64_t hash_of(const Floats& weight) {
+    typedef unsigned Words __attribute__((vector_size(4 * L)));
+    constexpr int CHUNK = 1 << 15, STREAMS = 4;
+    const i64 span = weight.at(weight.n - 1, weight.h - 1, weight.w - 1, weight.c - 1) + 1 - weight.data;
+    const auto mix = [](std::uint64_t hash, std::uint64_t word) {
+        hash = (hash ^ word) * 0x9e3779b97f4a7c15;
+        return hash ^ hash >> 32;
+    };
+    std::vector<std::uint64_t> chunks(ceil_div(span, CHUNK));
+    for_each(i64(chunks.size()), threads_for(span / 4), [&](i64 chunk, int) {
+        const i64 end = std::min((chunk + 1) * CHUNK, span);
+        Words states[STREAMS] = {};
+        for (i64 first = chunk * CHUNK; first < end; first += STREAMS * L) {
+            FF_UNROLL
+            for (int s = 0; s < STREAMS; ++s) {
+                const i64 i = first + s * L;
+                if (i >= end) continue;
+                const Words state = (states[s] ^ Words(Lanes(end - i).load(weight.data + i))) * 0x85ebca6bu + 1;
+                states[s] = state ^ state >> 15;
+            }
+        }
+        std::uint64_t words[STREAMS * L / 2], hash = 0;
+        std::memcpy(words, states, sizeof words);
+        for (const std::uint64_t word : words) hash = mix(hash, word);
+        chunks[chunk] = hash;
+    });
+    std::uint64_t hash = 0;
+    for (const std::uint64_t chunk : chunks) hash = mix(hash, chunk);
+    return hash;
+}
+
+template <class Method>
+std::shared_ptr<const WeightCache::Packed> packed_weights(const Method& method, const Convolution& p, WeightCache& cache) {
+    const Floats& w = p.weight;
+    const Geometry& g = p.geometry;
+    std::int32_t gain;
+    std::memcpy(&gain, &p.weight_gain, sizeof gain);
+    const WeightCache::Key key{reinterpret_cast<i64>(w.data), w.n, w.c, w.h, w.sn, w.sc, w.sh, w.sw,
+                               g.stride, g.dilation, g.transposed, method.points, L};
+    const std::uint64_t hash = hash_of(w) ^ std::uint32_t(gain);
+    const std::lock_guard<std::mutex> lock(cache.mutex);
+    auto& form = cache.forms[key];
+    if (!form || form->hash != hash) {
+        form.reset();
+        Buffer values = allocate(method.points * method.weights_per_point(), Lifetime::LONG);
+        method.pack(values.get());
+        form = std::make_shared<const WeightCache::Packed>(WeightCache::Packed{hash, std::move(values)});
+    }
+    return form;
+}
+
+}  // namespace fastfill::ISA

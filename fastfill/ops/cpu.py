@@ -1,0 +1,118 @@
+"""The CPU kernel of each primitive. Tensors cross to `csrc/cpu` and back as DLPack capsules."""
+
+import importlib
+import os
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.dlpack import from_dlpack, to_dlpack
+
+from fastfill.errors import InputError
+
+native = importlib.import_module("fastfill._cpu")
+if _wanted := os.environ.get("FASTFILL_ISA"):
+    if _wanted not in native.instruction_sets():
+        raise InputError(f"FASTFILL_ISA is {_wanted!r}, but this machine runs {', '.join(native.instruction_sets())}")
+    native.select(_wanted)
+
+_NO_EPILOGUE = (None, None, None, None, None, 1.0, 1.0, float("inf"))
+
+# Packed weights live as long as the memory that they were packed from.
+_packed: weakref.WeakKeyDictionary[torch.UntypedStorage, Any] = weakref.WeakKeyDictionary()
+
+
+def describe() -> str:
+    return f"{native.active()}, {torch.get_num_threads()} threads"
+
+
+def _lend(t: Tensor | None) -> Any:
+    return None if t is None else to_dlpack(t.resolve_neg())
+
+
+def _tail(tail: Sequence[Any]) -> tuple[Any, ...]:
+    return *map(_lend, tail[:5]), *tail[5:]
+
+
+def _first(x: Tensor) -> Any:
+    torch.get_num_threads()  # on a new Python thread, this is what passes PyTorch's setting on to OpenMP
+    return _lend(x)
+
+
+def pointwise(x: Tensor, *tail: Any) -> Tensor:
+    return from_dlpack(native.pointwise(_first(x), _tail(tail)))
+
+
+def epilogue_grad(
+    dy: Tensor, y: Tensor, noise: Tensor | None, add: Tensor | None, slope: float, gain: float, clamp: float, sums: bool
+) -> tuple[Tensor, ...]:
+    results = native.epilogue_grad(
+        _first(dy), _lend(y), _tail((None, noise, None, add, None, slope, gain, clamp)), sums
+    )
+    return tuple(dy.new_empty(0) if result is None else from_dlpack(result) for result in results)
+
+
+def pixel_dot(a: Tensor, b: Tensor) -> Tensor:
+    return from_dlpack(native.pixel_dot(_first(a), _lend(b)))
+
+
+def join(a: Tensor, b: Tensor) -> Tensor:
+    return from_dlpack(native.join(_first(a), _lend(b)))
+
+
+def keeps_planes(x: Tensor, tail: Sequence[Any]) -> bool:
+    return x.is_contiguous() and all(t is None for t in tail[:5]) and tuple(tail[5:]) == _NO_EPILOGUE[5:]
+
+
+def upfirdn(
+    x: Tensor,
+    f: Tensor,
+    up: Sequence[int],
+    down: Sequence[int],
+    pad: Sequence[int],
+    flip: bool,
+    gain: float,
+    *tail: Any,
+) -> Tensor:
+    planar, source = keeps_planes(x, tail), _first(x)
+    if f.ndim == 1 and len(f) > 4:  # a long separable filter is cheaper one axis at a time
+        across = (up[0], 1), (down[0], 1), (*pad[:2], 0, 0)
+        source = native.upfirdn(source, _lend(f[None]), *across, flip, 1.0, planar, _NO_EPILOGUE)
+        f, up, down, pad = f[:, None], (1, up[1]), (1, down[1]), (0, 0, *pad[2:])
+    return from_dlpack(native.upfirdn(source, _lend(f), up, down, pad, flip, gain, planar, _tail(tail)))
+
+
+def demodulation(weight: Tensor, power: Tensor, weight_gain: float) -> Tensor:
+    return from_dlpack(native.demodulation(_first(weight), _lend(power), weight_gain))
+
+
+def convolve(x: Tensor, weight: Tensor, styles: Tensor | None, *rest: Any) -> Tensor:
+    storage = weight.untyped_storage()
+    cache = _packed.get(storage) or _packed.setdefault(storage, native.WeightCache())
+    return from_dlpack(native.convolve(_first(x), _lend(weight), cache, _lend(styles), *rest[:-8], _tail(rest[-8:])))
+
+
+def weight_grad(x: Tensor, g: Tensor, x_scale: Tensor | None, g_scale: Tensor | None, *rest: Any) -> Tensor:
+    return from_dlpack(native.weight_grad(_first(x), _lend(g), _lend(x_scale), _lend(g_scale), *rest))
+
+
+def analyse(x: Tensor, interior: float) -> Tensor:
+    return from_dlpack(native.analyse(_first(x), interior))
+
+
+def synthesise(spectrum: Tensor, width: int, interior: float) -> Tensor:
+    return from_dlpack(native.synthesise(_first(spectrum), width, interior))
+
+
+def crop(x: Tensor, boxes: Tensor, size: int) -> Tensor:
+    return from_dlpack(native.crop(_first(x), _lend(boxes), size))
+
+
+def crop_adjoint(g: Tensor, boxes: Tensor, height: int, width: int) -> Tensor:
+    return from_dlpack(native.crop_adjoint(_first(g), _lend(boxes), height, width))
+
+
+def nearest(boxes: Tensor, labels: Tensor, size: int) -> Tensor:
+    return from_dlpack(native.nearest(_first(boxes), _lend(labels), size))

@@ -1,0 +1,30 @@
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, max_examples=40, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_generate_tests(metafunc):
+    """A test that takes `device` runs on each instruction set of this processor, and on a GPU if there is one."""
+    if "device" in metafunc.fixturenames:
+        from fastfill import _cpu  # without the extension these tests fail; they do not skip
+
+        metafunc.parametrize("device", _cpu.instruction_sets() + ["cuda"] * torch.cuda.is_available(), indirect=True)
+
+
+@pytest.fixture
+def device(request, monkeypatch):
+    from fastfill import _cpu
+
+    if request.param == "cuda":
+        monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+        yield "cuda"
+        return
+    before = _cpu.active()
+    _cpu.select(request.param)
+    yield "cpu"
+    _cpu.select(before)

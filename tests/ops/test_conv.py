@@ -1,0 +1,124 @@
+import math
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import assume, given
+from hypothesis import strategies as st
+from op_oracle import ACTIVATIONS, CHANNELS, LAYOUTS, TERMS, assert_matches, assert_near, random, restart, terms_for
+
+from fastfill import ops
+
+SIDES = st.integers(2, 21)
+RESAMPLING = [{}, {"up": 2}, {"down": 2}]
+
+
+def check_layer(device, n, cin, cout, h, w, k, options, styles=None, terms=(), layout="channels-last"):
+    restart()
+    tensors = {"x": random(n, cin, h, w), "weight": random(cout, cin, k, k)}
+    if styles:
+        tensors["styles"] = 1 + 0.3 * (random(n, cin) if styles == "channel" else random(n, cin, h, w))
+    layer = partial(ops.conv2d, weight_gain=1 / math.sqrt(cin * k * k), **options)
+    with ops.use_backend("reference"):
+        tensors |= terms_for(terms, layer(**tensors).shape)
+    assert_matches(layer, tensors, device, layout)
+
+
+@given(
+    shape=st.tuples(st.integers(1, 3), CHANNELS, CHANNELS, SIDES, SIDES, st.sampled_from([3, 3, 3, 1, 5])),
+    resampling=st.sampled_from(RESAMPLING),
+    styles=st.sampled_from([None, "channel", "spatial"]),
+    demodulate=st.booleans(),
+    act=ACTIVATIONS,
+    terms=TERMS,
+    layout=LAYOUTS,
+)
+def test_layers_match_the_reference(device, shape, resampling, styles, demodulate, act, terms, layout):
+    assume(not demodulate or shape[1] > 1)  # demodulation cancels a lone style, whose gradient is then rounding alone
+    check_layer(device, *shape, {**resampling, "demodulate": demodulate, "act": act}, styles, terms, layout)
+
+
+@given(
+    shape=st.tuples(st.integers(1, 2), CHANNELS, CHANNELS, SIDES, SIDES, st.sampled_from([1, 2, 3, 3, 4, 7])),
+    stride=st.integers(1, 4),
+    dilation=st.sampled_from([1, 1, 2, 3]),
+    padding=st.integers(0, 5),
+    layout=LAYOUTS,
+)
+def test_any_geometry_matches_the_reference(device, shape, stride, dilation, padding, layout):
+    assume(min(shape[3:5]) + 2 * padding > dilation * (shape[5] - 1))
+    options = {"stride": stride, "dilation": dilation, "padding": padding}
+    check_layer(device, *shape, options, "channel", {"bias"}, layout)
+
+
+@pytest.mark.parametrize("resampling", RESAMPLING, ids=["same", "up", "down"])
+@pytest.mark.parametrize(
+    "shape",
+    [
+        (2, 40, 36, 45, 51, 3),
+        (1, 100, 90, 23, 18, 3),
+        (2, 130, 150, 7, 6, 3),
+        (1, 420, 430, 5, 3, 1),
+        (1, 9, 5, 70, 90, 1),
+    ],
+    ids=["many blocks", "streamed weights", "few tiles", "wide", "long"],
+)
+def test_each_way_of_blocking(device, shape, resampling):
+    check_layer(device, *shape, {**resampling, "demodulate": True}, "spatial", {"noise", "bias"})
+
+
+@pytest.mark.parametrize("up", [1, 2])
+def test_modulation_equals_a_weight_per_sample(device, up):
+    restart()
+    x, weight, styles, bias = random(2, 5, 9, 7), random(6, 5, 3, 3), random(2, 5), random(6)
+    noise, expected = random(9 * up, 7 * up), []
+    for image, style in zip(x.double(), styles.double(), strict=True):
+        own = weight * style[:, None, None]
+        own = own / (own.square().sum((1, 2, 3), keepdim=True) + 1e-8).sqrt()
+        if up == 1:
+            y = F.conv2d(image, own, padding=1)
+        else:
+            taps = torch.tensor([1, 3, 3, 1]).double() / 4
+            y = F.conv_transpose2d(image, own.transpose(0, 1), stride=2)
+            y = F.conv2d(y[:, None], taps.outer(taps)[None, None], padding=1)[:, 0]
+        expected.append(math.sqrt(2) * F.leaky_relu(y + noise + bias[:, None, None], 0.2))
+    x, weight, styles, noise, bias = (t.to(device) for t in (x, weight, styles, noise, bias))
+    with ops.use_backend("fused"):
+        actual = ops.modulated_conv2d(x, weight, styles, up=up, noise=noise, bias=bias, activate=True)
+    assert_near(actual, torch.stack(expected))
+
+
+@pytest.mark.parametrize("k", [1, 3])
+def test_every_kind_of_change_to_a_weight_is_noticed(device, k):
+    layer, x = torch.nn.Conv2d(20, 24, k, padding=k // 2, bias=False, device=device), random(1, 20, 24, 24).to(device)
+
+    def step():
+        layer.weight.grad = torch.ones_like(layer.weight)
+        torch.optim.Adam(layer.parameters(), 0.1, fused=True).step()
+
+    changes = [
+        lambda: None,
+        step,
+        lambda: layer.load_state_dict({"weight": random(24, 20, k, k)}),
+        lambda: layer.weight.data[23, 19, -1, -1].add_(5),
+        lambda: layer.weight.data.neg_(),
+        lambda: layer.weight.data.copy_(layer.weight.data.flip(0)),
+    ]
+    for change in changes:
+        change()
+        with torch.no_grad():
+            assert_near(ops.conv2d(x, layer.weight), layer(x).cpu())
+            assert_near(ops.conv2d(x, layer.weight, weight_gain=2), 2 * layer(x).cpu())
+
+
+def test_an_empty_batch(device):
+    check_layer(device, 0, 4, 5, 8, 8, 3, {"up": 2, "demodulate": True, "act": ops.LRELU}, "channel", {"bias"})
+
+
+def test_threads_can_share_a_weight():
+    weight, images = random(32, 32, 3, 3), [random(1, 32, 10 + i, 30) for i in range(24)]
+    with ThreadPoolExecutor(4) as pool:
+        for x, y in zip(images, pool.map(lambda x: ops.conv2d(x, weight), images), strict=True):
+            assert_near(y, F.conv2d(x, weight, padding=1))

@@ -1,0 +1,39 @@
+from functools import partial
+
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from op_oracle import ACTIVATIONS, CHANNELS, LAYOUTS, TERMS, assert_matches, assert_near, random, restart, terms_for
+
+from fastfill import ops
+
+SHAPES = st.tuples(st.integers(1, 3), CHANNELS, st.integers(1, 37), st.integers(1, 37))
+
+
+@given(shape=SHAPES, scale=st.sampled_from([0, 2, 4]), act=ACTIVATIONS, terms=TERMS, layout=LAYOUTS)
+def test_bias_act_matches_the_reference(device, shape, scale, act, terms, layout):
+    restart()
+    tensors = {"x": random(*shape), **terms_for(terms, shape)} | ({"scale": random(*shape[:scale])} if scale else {})
+    assert_matches(partial(ops.bias_act, act=act), tensors, device, layout)
+
+
+def test_the_activation_by_hand(device):
+    x = torch.tensor([-2000, -2, 0, 2, 2000, torch.nan], device=device).view(1, 1, 1, 6)
+    y = ops.bias_act(x, torch.ones(1, device=device), act=ops.LRELU).flatten()
+    assert_near(y[:5], torch.tensor([-256, -0.2 * 2**0.5, 2**0.5, 3 * 2**0.5, 256]), tolerance=1e-8)
+    assert y[5].isnan()
+
+
+@given(shape=SHAPES, channels=CHANNELS, layout=LAYOUTS)
+def test_cat(device, shape, channels, layout):
+    restart()
+    tensors = {"a": random(*shape), "b": random(shape[0], channels, *shape[2:])}
+    assert_matches(lambda a, b: ops.cat([a, b, a]), tensors, device, layout)
+
+
+@given(shape=SHAPES, layout=LAYOUTS)
+def test_fourier_transforms_match_pytorch(device, shape, layout):
+    restart()
+    n, c, h, w = shape
+    assert_matches(ops.rfft2, {"x": random(*shape)}, device, layout)
+    assert_matches(partial(ops.irfft2, width=w), {"spectrum": random(n, 2 * c, h, w // 2 + 1)}, device, layout)
