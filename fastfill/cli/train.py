@@ -1,5 +1,6 @@
 """fastfill train"""
 
+import errno
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -64,5 +65,9 @@ def train(
         )
     except torch.OutOfMemoryError as error:
         raise InputError("out of memory; a smaller --micro-batch keeps the same batch in more passes") from error
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise InputError(f"{out}: {error.strerror}; make room, and the same command resumes") from error
+        raise
     if not finished:
         raise typer.Exit(130)

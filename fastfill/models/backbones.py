@@ -47,7 +47,7 @@ class Normalise(nn.Module):
 
 
 class ClassToken(nn.Module):
-    """A vision transformer's summary [N, width] of an image resized to `size`, at unit RMS."""
+    """A vision transformer's summary [N, width] of each batch of images, resized to `size`, at unit RMS."""
 
     def __init__(self, name: str, size: int) -> None:
         super().__init__()
@@ -61,9 +61,10 @@ class ClassToken(nn.Module):
         if size % (patch := self.body.config.patch_size):
             raise InputError(f"discriminator.semantic_size must be a multiple of {patch} for {name}, got {size}")
 
-    def forward(self, image: Tensor) -> Tensor:
-        pixels = self.normalise(F.adaptive_avg_pool2d(image, self.size))
-        return unit_rms(self.project(self.body(pixel_values=pixels, **self.options).pooler_output).float())
+    def forward(self, *batches: Tensor) -> tuple[Tensor, ...]:
+        pixels = self.normalise(torch.cat([F.adaptive_avg_pool2d(images, self.size) for images in batches]))
+        tokens = self.project(self.body(pixel_values=pixels, **self.options).pooler_output)
+        return unit_rms(tokens.float()).split([len(images) for images in batches])
 
 
 class Pyramid(nn.Module):

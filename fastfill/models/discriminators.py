@@ -61,11 +61,14 @@ class _ResidualBlock(nn.Module):
 
 
 def minibatch_stddev(x: Tensor) -> Tensor:
-    """Append a channel: the mean deviation within groups of up to four samples (i, i + N/G, ...)."""
+    """Append a channel: the mean deviation within groups of up to four samples.
+
+    Groups are neighbours, so they stay the same when a batch is split into passes or among processes.
+    """
     n, _, h, w = x.shape
     group = next(g for g in (4, 3, 2, 1) if n % g == 0)
-    deviation = (x.unflatten(0, (group, -1)).var(0, correction=0) + 1e-8).sqrt().mean((1, 2, 3), keepdim=True)
-    return ops.cat([x, deviation.repeat(group, 1, h, w)])
+    deviation = (x.unflatten(0, (-1, group)).var(1, correction=0) + 1e-8).sqrt().mean((1, 2, 3))
+    return ops.cat([x, deviation.view(-1, 1, 1, 1).repeat(1, group, h, w).view(n, 1, h, w)])
 
 
 class ResidualDiscriminator(nn.Module):

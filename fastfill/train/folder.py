@@ -24,14 +24,16 @@ CHECKPOINT_FILE = "checkpoint.safetensors"
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path, self.checkpoint, self.model = path, path / CHECKPOINT_FILE, path / MODEL_FILE
-        self.best, self.log, self.settings = path / "best.safetensors", path / "log.jsonl", path / "run.json"
+        self.best, self.log, self.settings = path / "best.safetensors", path / "log.jsonl", path / "fastfill-run.json"
         self._board: Any = None
 
     def record(self) -> Record | None:
-        """What the checkpoint says, or None if the run has yet to make one."""
+        """What the checkpoint says, or None if there is no training to resume."""
         if self.checkpoint.exists():
-            return read_record(self.checkpoint)
-        for file in (self.model, self.best):
+            record = read_record(self.checkpoint)
+            return record if record.images else None
+        # A run killed before its first checkpoint leaves a log, but only beside its settings.
+        for file in (self.model, self.best, *(() if self.settings.exists() else (self.log,))):
             if file.exists():
                 raise InputError(f"{file} exists, without a checkpoint to resume from; train into another folder")
         return None
@@ -67,10 +69,11 @@ class RunFolder:
             leftover.unlink()
         with atomic(self.settings) as scratch:
             scratch.write_text(json.dumps(record.settings, indent=2) + "\n")
+        kept = record.images or -1
         if self.log.exists():
             with self.log.open("rb+") as log:
-                log.truncate(sum(len(line) for line in log if _logged_by(line, record.images)))
-        self._board = SummaryWriter(str(self.path / "tensorboard"), purge_step=record.images + 1)
+                log.truncate(sum(len(line) for line in log if _logged_by(line, kept)))
+        self._board = SummaryWriter(str(self.path / "tensorboard"), purge_step=kept + 1)
         try:
             yield
         finally:

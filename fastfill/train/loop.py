@@ -14,7 +14,6 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 from fastfill.data.datasets import Dataset
-from fastfill.data.loader import batches
 from fastfill.errors import InputError
 from fastfill.models.file import BUNDLED, load_model
 from fastfill.models.generator import Generator
@@ -45,13 +44,13 @@ def train(
     `settings` is shaped like the TOML file, and `photos` is where COCO JSON files find their photos.
     """
     config = configure({**settings, "generator": {}} if settings.get("init") else settings)  # fail before the slow part
+    for path in (*datasets, *validation):
+        if out.resolve().is_relative_to(path.resolve()):
+            raise InputError(f"{out} is inside the dataset {path}, which its sample grids could join; put it elsewhere")
     with join(device) as cluster, ExitStack() as stack:
         say = say if cluster.leads else lambda _: None
         dataset = Dataset.open(datasets, photos)
         held_out = Dataset.open(validation) if validation else dataset
-        for source in (*dataset.sources, *held_out.sources):
-            if not source.records and out.resolve().is_relative_to(source.root.resolve()):
-                raise InputError(f"{out} is inside the dataset {source.root}, which its sample grids would join")
         folder = RunFolder(out)
         if cluster.leads:
             stack.enter_context(folder.lock())
@@ -62,21 +61,20 @@ def train(
             start = load_model(_model_path(config.init))
             config = configure(settings, start.config)
         config = _fit_to_data(config, dataset, say)
-        described = dataclasses.asdict(config) | {"dataset": _describe(dataset), "validation set": _describe(held_out)}
-        if not validation:
-            described["validation set"] = None
-        record = Record(json.loads(json.dumps(described)))
+        sets = {"dataset": _describe(dataset), "validation set": _describe(held_out) if validation else None}
+        record = Record(json.loads(json.dumps(dataclasses.asdict(config) | sets)))
         if saved:
             folder.check_unchanged(saved.settings, record.settings)
             record = dataclasses.replace(saved, settings=record.settings)
 
+        say(f"found {len(dataset):,} photos; loading the networks")
         trainer = Trainer(config, cluster)
         if saved:
             checkpoint.restore(folder.checkpoint, trainer)
             say(f"resuming {out} at {record.images:,} images")
         elif start:
             _start_from(start, trainer, say)
-        say(_summary(trainer, dataset))
+        say(_summary(trainer))
         if config.validation.images and not validation:
             say("validation uses training photos; --validation gives it photos of its own")
         run = _Run(trainer, Validation(held_out, config, cluster), folder, record, say)
@@ -85,6 +83,8 @@ def train(
             stack.enter_context(folder.writing(record))
             if saved:
                 folder.publish(trainer.ema, record)
+        if start:
+            run.save(validate=True)  # the model to beat
         return run.to_end(dataset)
 
 
@@ -93,7 +93,7 @@ def _describe(dataset: Dataset) -> str:
 
 
 def _model_path(init: str) -> Path:
-    path = BUNDLED if init == "bundled" else Path(init)
+    path = BUNDLED if init == "bundled" else Path(init).expanduser()
     return path / MODEL_FILE if path.is_dir() else path
 
 
@@ -118,16 +118,16 @@ def _start_from(model: Generator, trainer: Trainer, say: Say) -> None:
     for generator in (trainer.generator, trainer.ema):
         generator.load_state_dict(model.state_dict())
     say(f"fine-tuning {init}")
-    if (path := Path(init, CHECKPOINT_FILE)).is_file():
+    if (path := Path(init, CHECKPOINT_FILE).expanduser()).is_file():
         for note in checkpoint.adopt_discriminators(path, trainer):
             say(note)
 
 
-def _summary(trainer: Trainer, dataset: Dataset) -> str:
+def _summary(trainer: Trainer) -> str:
     config, cluster = trainer.config, trainer.cluster
     return (
-        f"training {sum(w.numel() for w in trainer.generator.parameters()) / 1e6:.1f}M parameters on "
-        f"{len(dataset):,} photos at {config.data.size} px, in {'bf16' if trainer.mixed else 'fp32'} on "
+        f"training {sum(w.numel() for w in trainer.generator.parameters()) / 1e6:.1f}M parameters "
+        f"at {config.data.size} px, in {'bf16' if trainer.mixed else 'fp32'} on "
         f"{cluster.device.type}; batch {config.batch} = {cluster.world} x {trainer.passes} x {trainer.micro} "
         f"(processes, passes, images); discriminators: {', '.join(trainer.discriminators) or 'none'}"
     )
@@ -154,24 +154,15 @@ class _Run:
         if self.progress == 1:
             self.say(f"the run is complete; raise --images or --minutes to go on. The model is {self.folder.model}")
             return True
-        data = batches(
-            dataset,
-            config.data,
-            batch=trainer.micro,
-            seed=config.seed,
-            start=record.images,
-            rank=cluster.rank,
-            world=cluster.world,
-            device=cluster.device,
-        )
         origin, stopped = time.monotonic() - record.seconds, 0.0
         console = Console(stderr=True)
         live = cluster.leads and console.is_terminal
         columns = BarColumn(), TaskProgressColumn(), TimeRemainingColumn(), TextColumn("{task.description}")
         with (
-            _stop_requests() as stop,
+            _stop_requests(cluster) as stop,
             Progress(*columns, console=console, disable=not live, refresh_per_second=1) as bar,
         ):
+            data = trainer.batches(dataset)  # forked here, its workers inherit the handler and outlive Ctrl-C
             task = bar.add_task("", total=1, completed=self.progress)
             trainer.clock.lap("other")
             while self.progress < 1 and not stopped:
@@ -184,7 +175,7 @@ class _Run:
                     if not live:
                         self.say(f"{self.progress:4.0%}  {record.images:,} images{self.status}")
                 if saving:
-                    self._save(validate=not stopped or self._due(config.save_every) or self.progress == 1)
+                    self.save(validate=not stopped or self._due(config.save_every) or self.progress == 1)
                 bar.update(task, completed=self.progress, description=f"{record.images:,} images{self.status}")
                 trainer.clock.lap("other")
         if self.progress < 1:
@@ -198,13 +189,13 @@ class _Run:
         images, self.logged = self.record.images - self.logged, self.record.images
         phases.pop("other", None)
         busy = sum(phases.values())
-        (wait,) = self.cluster.most(phases["data"] / busy)
+        wait, most_skipped = self.cluster.most(phases["data"] / busy, skipped)
         self.status = f"  {images / busy:.1f} images/s  data wait {wait:.0%}  loss {losses['generator/total']:.3f}"
         values = {
             "seconds": self.record.seconds,
             "images_per_second": images / busy,
             "data_wait": wait,
-            "skipped_files": skipped,
+            "skipped_files": int(most_skipped),
             "rate": self.trainer.optimizers["generator"].param_groups[0]["lr"],
             **{f"ms_per_step/{phase}": 1000 * spent * self.config.batch / images for phase, spent in phases.items()},
         }
@@ -213,19 +204,22 @@ class _Run:
 
     def _write(self, values: dict[str, float], divergence: str) -> None:
         if divergence:
-            kept = f"; {self.folder.best} keeps the model from {self.record.best_images} images"
-            self.say(f"warning: training may have diverged: {divergence}{kept if self.record.best_images else ''}")
+            best = self.record.best_images
+            kept = "" if best is None else f"; {self.folder.best} keeps the model from {best:,} images"
+            self.say(f"warning: training may have diverged: {divergence}{kept}")
         if self.cluster.leads:
             self.folder.write(self.record.images, values, **({"diverged": divergence} if divergence else {}))
 
-    def _save(self, validate: bool) -> None:
+    def save(self, validate: bool) -> None:
         record, ema = self.record, self.trainer.ema
-        if validate and (scores := self.validation.scores(ema)):
-            distance, best = scores["distance"], record.best_distance
+        if validate and self.validation.count:
+            self.say(f"validating on {self.validation.count} samples")
+            scores = self.validation.scores(ema)
+            distance, best = scores["distance"], math.inf if record.best_distance is None else record.best_distance
             self.say(f"validation at {record.images:,} images: " + ", ".join(f"{k} {v:.3f}" for k, v in scores.items()))
-            limit = math.inf if best is None else best * (1 + self.config.validation.tolerance)
-            divergence = "" if distance <= limit else f"hole distance is {distance:.3f}, and its best was {best}"
-            if distance < (math.inf if best is None else best):
+            limit = best * (1 + self.config.validation.tolerance)
+            divergence = "" if distance <= limit else f"hole distance is {distance:.3f}, and its best was {best:.3f}"
+            if distance < best:
                 record.best_distance, record.best_images = distance, record.images
             self._write({f"validation/{name}": value for name, value in scores.items()}, divergence)
         if self.cluster.leads:
@@ -236,12 +230,15 @@ class _Run:
 
 
 @contextmanager
-def _stop_requests() -> Iterator[threading.Event]:
-    """Ctrl-C or SIGTERM asks for a checkpoint and a stop after this step. A second Ctrl-C stops at once."""
+def _stop_requests(cluster: Cluster) -> Iterator[threading.Event]:
+    """Ctrl-C or SIGTERM asks for a checkpoint and a stop after this step.
+
+    A second Ctrl-C stops at once, except under torchrun, which repeats the signals that it gets.
+    """
     stop = threading.Event()
 
     def request(number: int, _: object) -> None:
-        if stop.is_set() and number == signal.SIGINT:
+        if stop.is_set() and number == signal.SIGINT and cluster.world == 1:
             raise KeyboardInterrupt
         stop.set()
 

@@ -79,10 +79,10 @@ class Losses:
     def views(self, image: Tensor) -> dict[str, View]:
         """`image` at each level, with the frozen networks' features. All terms share these."""
         views = {level: self._view(level, image) for level in ("frame", "crop") if level in self.levels}
-        for name in ("semantic", "semantic_object"):
-            if getattr(self.config, name) and self.backbones.token:
-                view = views[LEVELS[name]]
-                views[LEVELS[name]] = view._replace(features=[self.backbones.token(view.image)])
+        if self.backbones.token:
+            levels = [LEVELS[name] for name in ("semantic", "semantic_object") if getattr(self.config, name)]
+            for level, token in zip(levels, self.backbones.token(*(views[k].image for k in levels)), strict=True):
+                views[level] = views[level]._replace(features=[token])
         image = self._rolled(image)
         maps = self.backbones.pyramid(image) if self.backbones.pyramid else []
         return views | {"patches": View(image, self.hole, features=maps)}

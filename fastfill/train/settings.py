@@ -41,10 +41,11 @@ def combine(*layers: Settings) -> dict[str, Any]:
 def configure(settings: Settings, architecture: GeneratorConfig | None = None) -> TrainConfig:
     """Apply `settings`, shaped like the TOML file, to the preset they name and then keep their `ablation` row.
 
-    `architecture` is that of the model to fine-tune, and replaces the preset's.
+    `architecture` is that of the model to fine-tune. It replaces the preset's, and picks the default preset.
     """
     settings = combine(settings)
-    preset = PRESETS[_typed("preset", settings.pop("preset", "compact"), Literal[tuple(PRESETS)])]
+    default = "paper" if architecture and architecture.widths == PRESETS["paper"].generator.widths else "compact"
+    preset = PRESETS[_typed("preset", settings.pop("preset", default), Literal[tuple(PRESETS)])]
     row = settings.pop("ablation", None)
     config = override(dataclasses.replace(preset, generator=architecture or preset.generator), settings)
     if "guides" in settings.get("generator", {}):

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
-from fastfill.data.loader import Batch
+from fastfill.data.datasets import Dataset
+from fastfill.data.loader import Batch, batches
 from fastfill.data.plan import stream
 from fastfill.errors import InputError
 from fastfill.models.discriminators import SpectralConv, View
@@ -87,15 +88,21 @@ class Trainer:
         decay = self.config.optimizer.decay
         return self._ramp(self.config.optimizer.warmup) * (min(1, (1 - progress) / decay) if decay else 1)
 
-    def step(self, batches: Iterator[Batch], progress: float = 0) -> None:
-        """Update every network on `config.batch` images, taken from `batches` in `passes` passes.
+    def batches(self, dataset: Dataset) -> Iterator[Batch]:
+        """This process's passes, from the present step on."""
+        config, cluster = self.config, self.cluster
+        place = {"seed": config.seed, "start": self.images, "rank": cluster.rank, "world": cluster.world}
+        return batches(dataset, config.data, batch=self.micro, device=cluster.device, **place)
+
+    def step(self, data: Iterator[Batch], progress: float = 0) -> None:
+        """Update every network on `config.batch` images, taken from `data` in `passes` passes.
 
         One fill serves both sides: the generator's and the discriminators' gradients are taken at the same weights.
         """
         config, factor, seen = self.config, self.rate_factor(progress), []
         rows, columns = stream(config.seed, self.images, "shift").integers(config.loss.shift + 1, size=2).tolist()
         for turn in range(self.passes):
-            losses = Losses(config, self.backbones, next(batches), (rows, columns))
+            losses = Losses(config, self.backbones, next(data), (rows, columns))
             self.clock.lap("data")
             first = self.images + (turn * self.cluster.world + self.cluster.rank) * self.micro
             real = self._accumulate(losses, range(first, first + self.micro), last=turn == self.passes - 1)

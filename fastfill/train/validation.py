@@ -42,8 +42,7 @@ class Validation:
     @torch.no_grad()
     def scores(self, generator: Generator) -> dict[str, float]:
         """Means over the samples, which the processes share out. Every process must call this."""
-        if self.scorer is None:
-            return {}
+        assert self.scorer is not None
         sums = torch.zeros(len(SCORES), dtype=torch.float64, device=self.cluster.device)
         for batch, filled in self._fills(generator, self.count, self.cluster.rank, self.cluster.world):
             scores = self.scorer(filled, batch.image, batch.hole)
@@ -52,16 +51,16 @@ class Validation:
 
     @torch.no_grad()
     def draw(self, generator: Generator, path: Path) -> np.ndarray:
-        """Write and return a grid with a column per sample: the hole with its guide, the fill, and the photo."""
+        """Write a grid with a column per sample: the hole with its guide, the fill and the photo. Returns a preview."""
         columns = [
             torch.cat([torch.lerp(batch.image, _paint(batch.guide), batch.hole), filled, batch.image], 2)
             for batch, filled in self._fills(generator, SHOWN, 0, 1)
         ]
         pixels = (torch.cat(columns, 3)[0].nan_to_num().clamp(-1, 1) + 1) * 127.5
-        grid = pixels.round().byte().permute(1, 2, 0).cpu().numpy()
+        grid = Image.fromarray(pixels.round().byte().permute(1, 2, 0).cpu().numpy())
         with atomic(path) as scratch:
-            Image.fromarray(grid).save(scratch, "JPEG", quality=95, subsampling=0)
-        return grid
+            grid.save(scratch, "JPEG", quality=95, subsampling=0)
+        return np.array(grid.reduce(-(-grid.width // 2048)))
 
 
 def _paint(guide: Tensor) -> Tensor:
