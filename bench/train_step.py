@@ -2,7 +2,7 @@
 
     python bench/train_step.py data/coco/train --preset compact
     python bench/train_step.py data/coco/train --preset paper --batch 32 --micro-batch 8 --steps 16    # a GPU
-    python bench/train_step.py data/coco/train --preset paper --size 128 --batch 2 --steps 3 --random-backbones
+    python bench/train_step.py data/coco/train --preset paper --size 256 --batch 2 --steps 2 --random-backbones
 
 Both runs start from one seed and take turns, step by step. The first step is a warm-up. Each phase's time is its median
 over the rest, except that data wait is a mean, and one R1 step is spread over the preset's interval.
@@ -28,7 +28,9 @@ from fastfill.train.trainer import Trainer
 def random_backbones(folder: Path) -> tuple[str, str]:
     """UPerNet on ConvNeXt-T and CLIP ViT-B/32 with random weights, which cost what the trained ones do."""
     torch.manual_seed(0)
-    encoder = transformers.ConvNextConfig(out_indices=[1, 2, 3, 4])
+    encoder = transformers.ConvNextConfig(
+        hidden_sizes=[96, 192, 384, 768], depths=[3, 3, 9, 3], out_indices=[1, 2, 3, 4]
+    )
     segmenter = transformers.UperNetConfig(backbone_config=encoder, hidden_size=8, use_auxiliary_head=False)
     transformers.UperNetForSemanticSegmentation(segmenter).save_pretrained(folder / "upernet")
     transformers.CLIPVisionModelWithProjection(transformers.CLIPVisionConfig()).save_pretrained(folder / "clip")

@@ -1,6 +1,7 @@
 """The processes of a run: one, or those that torchrun started."""
 
 import os
+import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -28,7 +29,7 @@ class Cluster:
         """`module`, with its gradients averaged over the processes."""
         if self.world == 1:
             return module
-        return DistributedDataParallel(module, broadcast_buffers=False, gradient_as_bucket_view=True)
+        return DistributedDataParallel(module, gradient_as_bucket_view=True)
 
     def sum(self, values: Tensor) -> Tensor:
         if self.world > 1:
@@ -59,5 +60,7 @@ def join(device: str | None = None) -> Iterator[Cluster]:
         yield Cluster(chosen)
         return
     dist.init_process_group("cpu:gloo,cuda:nccl" if chosen.type == "cuda" else "gloo")
-    yield Cluster(chosen, dist.get_rank(), world)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Grad strides do not match")  # they differ only along sides of length 1
+        yield Cluster(chosen, dist.get_rank(), world)
     dist.destroy_process_group()  # not after an error: it could wait for processes that are stuck in a collective

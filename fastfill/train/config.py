@@ -10,6 +10,7 @@ from fastfill.models.config import GENERATORS, GeneratorConfig
 
 PAPER_DISCRIMINATORS = ("image", "object", "semantic", "semantic_object")
 PATCH_DISCRIMINATORS = ("projected", "patch")
+_ALL_GUIDES = {"none": 0.3, "panoptic": 0.3, "semantic": 0.15, "instance-edge": 0.1, "edge": 0.15}
 
 
 def _check(section: Any, prefix: str, **least: float) -> None:
@@ -121,8 +122,6 @@ class TrainConfig:
         if not (self.images or self.minutes):
             raise InputError("a run needs a budget: set images or minutes")
 
-
-_ALL_GUIDES = {"none": 0.3, "panoptic": 0.3, "semantic": 0.15, "instance-edge": 0.1, "edge": 0.15}
 
 PRESETS = {
     "paper": TrainConfig(),

@@ -163,7 +163,7 @@ class _Run:
             Progress(*columns, console=console, disable=not live, refresh_per_second=1) as bar,
         ):
             data = trainer.batches(dataset)  # forked here, its workers inherit the handler and outlive Ctrl-C
-            task = bar.add_task("", total=1, completed=self.progress)
+            bar.update(task := bar.add_task("", total=1), completed=self.progress)
             trainer.clock.lap("other")
             while self.progress < 1 and not stopped:
                 trainer.step(data, self.progress)

@@ -78,7 +78,7 @@ class Losses:
 
     def views(self, image: Tensor) -> dict[str, View]:
         """`image` at each level, with the frozen networks' features. All terms share these."""
-        views = {level: self._view(level, image) for level in ("frame", "crop") if level in self.levels}
+        views = {level: self._view(level, image) for level in sorted(self.levels - {"patches"})}
         if self.backbones.token:
             levels = [LEVELS[name] for name in ("semantic", "semantic_object") if getattr(self.config, name)]
             for level, token in zip(levels, self.backbones.token(*(views[k].image for k in levels)), strict=True):

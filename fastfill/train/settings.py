@@ -110,7 +110,7 @@ def _typed(name: str, value: Any, hint: Any) -> Any:
 
 def differences(old: Settings, new: Settings, prefix: str = "") -> dict[str, tuple[Any, Any]]:
     """The dotted name of each setting that differs, with both values."""
-    found = {}
+    found: dict[str, tuple[Any, Any]] = {}
     for key in {**old, **new}:
         before, after = old.get(key), new.get(key)
         if isinstance(before, Mapping) and isinstance(after, Mapping):

@@ -162,6 +162,7 @@ def test_two_processes_train_like_one(command, train, tmp_path):
     done = subprocess.run(arguments, env=ENVIRONMENT | loopback, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr
     assert done.stderr.count("batch 16 = 2 x 2 x 4") == 1
+    assert "DistributedDataParallel" not in done.stderr and "Grad strides" not in done.stderr
     train(tmp_path / "one", *options)
     for two, one in zip(log(tmp_path / "two"), log(tmp_path / "one"), strict=True):
         for name in (name for name in one if "/" in name and not name.startswith("ms_")):
