@@ -72,6 +72,7 @@ class DiscriminatorConfig:
 
 @dataclass(frozen=True)
 class OptimizerConfig:
+    muon: bool = False  # for the generator's convolutions, in place of Adam
     rate: float = 0.001
     discriminator_rate: float = 0.001
     fine_tune: float = 1.0  # multiplies the generator's rate when it starts from `init`

@@ -17,6 +17,7 @@ from fastfill.train.cluster import Cluster, synced
 from fastfill.train.config import PAPER_DISCRIMINATORS, TrainConfig
 from fastfill.train.losses import LEVELS, Backbones, Losses, build_discriminator
 from fastfill.train.meters import Clock, Means
+from fastfill.train.muon import Muon
 
 
 def split_batch(config: TrainConfig, world: int) -> tuple[int, int]:
@@ -75,6 +76,8 @@ class Trainer:
             rate = settings.rate * (settings.fine_tune if self.config.init else 1)
         lazy = every / (every + 1) if name in self.penalised else 1  # makes up for the extra steps of R1
         betas = settings.betas[0] ** lazy, settings.betas[1] ** lazy
+        if name == "generator" and settings.muon:
+            return Muon(module.parameters(), rate, betas)
         return torch.optim.Adam(module.parameters(), rate * lazy, betas, fused=True)
 
     def _autocast(self) -> torch.autocast:
