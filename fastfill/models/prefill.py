@@ -5,6 +5,8 @@ from torch import Tensor
 
 from fastfill import ops
 
+REACH = 8
+
 
 def push_pull(known: Tensor, keep: Tensor, levels: int) -> Tensor:
     """Spread the colours of `known` (zero where `keep` is) into the hole through a pyramid; sides divide by 2^levels.
@@ -15,8 +17,10 @@ def push_pull(known: Tensor, keep: Tensor, levels: int) -> Tensor:
     pyramid = [torch.cat([known, keep], 1)]
     for _ in range(levels):
         pyramid.append(ops.downsample2d(pyramid[-1]))
-    mean = pyramid[-1].mean((2, 3), keepdim=True)
-    coarse = mean / mean[:, 3:].clamp(min=1e-8)
+    # At the top, every known colour reaches every place, and the nearer ones count for far more.
+    decay = torch.arange(-REACH, REACH + 1, device=known.device).abs().mul(-1.5).exp()
+    coarse = ops.upfirdn2d(pyramid[-1], decay, padding=REACH) + 1e-6 * pyramid[-1].mean((2, 3), keepdim=True)
+    coarse = coarse / coarse[:, 3:].clamp(min=1e-20)
     for level in pyramid[:0:-1]:
         level = level / level[:, 3:].clamp(min=0.25)  # a quarter of known pixels counts as fully known
         coarse = ops.upsample2d(torch.addcmul(level, 1 - level[:, 3:], coarse))
