@@ -48,19 +48,24 @@ FF_BODY void upfirdn_pixel(const Upfirdn<T>& p, const float* taps, Lanes lanes, 
 FF_BODY constexpr int patch_origin(int up, int pad) { return -modulo(pad, up); }
 
 // H x W output pixels from (y0, x0), for a 4x4 filter, reading each input once. Patches tile from `patch_origin`.
-template <int UP, int DOWN, int H, int W, class T, class Lanes>
+// With `MASKED`, samples outside the image come from `lanes.load_if` as zeros: a GPU does not load ahead past a branch.
+template <int UP, int DOWN, int H, int W, bool MASKED = false, class T, class Lanes>
 FF_BODY void upfirdn_patch(const Upfirdn<T>& p, const float* taps, Lanes lanes, int n, int y0, int x0, int c) {
     static_assert((UP == 1 || (UP == 2 && DOWN == 1)) && H % UP == 0 && W % UP == 0);
     const int top = (y0 * DOWN - p.pad_y) / UP, left = (x0 * DOWN - p.pad_x) / UP;
     typename Lanes::V sums[H][W] = {};
     FF_UNROLL
     for (int r = 0; r <= ((H - 1) * DOWN + 3) / UP; ++r) {
-        if (!inside(top + r, p.x.h)) continue;
+        if (!MASKED && !inside(top + r, p.x.h)) continue;
         const T* row = p.x.at(n, top + r, 0, c);
         FF_UNROLL
         for (int s = 0; s <= ((W - 1) * DOWN + 3) / UP; ++s) {
-            if (!inside(left + s, p.x.w)) continue;
-            const auto v = lanes.load(row + (left + s) * p.x.sw);
+            if (!MASKED && !inside(left + s, p.x.w)) continue;
+            typename Lanes::V v;
+            if constexpr (MASKED)
+                v = lanes.load_if(inside(top + r, p.x.h) & inside(left + s, p.x.w), row + (left + s) * p.x.sw);
+            else
+                v = lanes.load(row + (left + s) * p.x.sw);
             FF_UNROLL
             for (int i = 0; i < H; ++i) {
                 FF_UNROLL

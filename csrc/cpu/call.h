@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "../tensor.h"
+#include "../checks.h"
 #include "kernels.h"
 
 namespace fastfill {
@@ -35,8 +35,18 @@ public:
         : owner_(new Owner{{}, shape, {}, allocate(shape, bits / 8)}) {
         view = dense(owner_->memory.get(), shape, layout);
         owner_->strides = {view.sn, view.sc, view.sh, view.sw};
-        owner_->managed = {view.data, Managed::CPU, 0, 4, code, bits, 1, owner_->shape.data(), owner_->strides.data(),
-                           0, owner_.get(), [](Managed* self) { delete static_cast<Owner*>(self->owner); }};
+        owner_->managed = {view.data,
+                           Managed::CPU,
+                           0,
+                           4,
+                           code,
+                           bits,
+                           1,
+                           owner_->shape.data(),
+                           owner_->strides.data(),
+                           0,
+                           owner_.get(),
+                           [](Managed* self) { delete static_cast<Owner*>(self->owner); }};
     }
 
     pybind11::handle capsule() {
@@ -58,9 +68,6 @@ private:
     };
     std::unique_ptr<Owner> owner_;
 };
-
-// The epilogue's arguments: scale, noise, bias, add, skip, slope, gain, clamp.
-using EpilogueArguments = std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, float, float, float>;
 
 class Call {
 public:
@@ -95,14 +102,8 @@ public:
     }
 
     Epilogue<float> epilogue(const EpilogueArguments& arguments, const Shape& shape) {
-        const auto& [scale, noise, bias, add, skip, slope, gain, clamp] = arguments;
-        Epilogue<float> e;
-        (scale.per_channel() ? e.scale : e.map) = operand("scale", scale, shape);
-        e.noise = operand("noise", noise, {shape[0], 1, shape[2], shape[3]});
-        e.bias = operand("bias", bias, {shape[0], shape[1], 1, 1});
-        e.add = operand("add", add, shape), e.skip = operand("skip", skip, shape);
-        e.slope = slope, e.gain = gain, e.clamp = clamp;
-        return e;
+        const auto view = [this](const char* name, const Tensor& t) { return pixels(name, t); };
+        return checked_epilogue<float>(arguments, shape, view, view);
     }
 
     const Kernels& kernels;

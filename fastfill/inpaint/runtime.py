@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fastfill.errors import InputError
+from fastfill.inpaint.graphs import GraphedGenerator
 from fastfill.models.config import GeneratorConfig
 from fastfill.models.file import save_model
 from fastfill.models.generator import Generator
@@ -24,16 +25,19 @@ class Runtime(Protocol):
 
 
 class TorchRuntime:
-    """A generator on one device."""
+    """A generator on one device. A CUDA GPU runs a copy of it, in fp16 unless `half` is off."""
 
-    def __init__(self, generator: Generator, device: str | torch.device | None = None) -> None:
+    def __init__(self, generator: Generator, device: str | torch.device | None = None, half: bool = True) -> None:
         self.device = choose_device(device)
-        self.generator = generator.to(self.device)
+        self._graphs = GraphedGenerator(generator, self.device, half) if self.device.type == "cuda" else None
+        self.generator = generator if self._graphs else generator.to(self.device)
         self.config = generator.config
         self._lock = threading.Lock()  # one pass occupies the whole device, so a second would only add its memory
 
     def __call__(self, image: Tensor, hole: Tensor, guide: Tensor | None, latent: Tensor, noise: Tensor) -> Tensor:
         with self._lock, torch.no_grad():
+            if self._graphs:
+                return self._graphs(image, hole, guide, latent, noise)
             inputs = [None if t is None else t.to(self.device) for t in (image, hole, guide, latent, noise)]
             return self.generator(*inputs).to("cpu", torch.float32)
 

@@ -1,9 +1,11 @@
 """The choice between native kernels and the PyTorch reference."""
 
 import os
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from types import ModuleType
 
 import torch
@@ -12,6 +14,21 @@ from torch import Tensor
 from fastfill.errors import InputError
 
 BACKENDS = ("auto", "fused", "reference")
+GPU = "cuda"
+GPU_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+
+
+def why_missing(extension: str, error: ImportError) -> str:
+    """One line on why an extension module does not import, from the log that a failed build leaves in its place."""
+    log = Path(__file__).parents[1] / f"{extension}.log"
+    if not log.exists():
+        return "they were not built" if isinstance(error, ModuleNotFoundError) else str(error)
+    lines = log.read_text(encoding="utf-8", errors="replace").splitlines()
+    # ninja echoes the command that failed on the line after "FAILED:".
+    said = [line for before, line in zip(["", *lines], lines, strict=False) if "FAILED:" not in before + line]
+    causes = [line for line in said if re.search(r"error|fatal|not found|cannot|undefined", line, re.IGNORECASE)]
+    return f"their build failed: {[*causes, *said, 'no output'][0].strip()}; see {log}"
+
 
 cpu: ModuleType | None
 try:
@@ -19,8 +36,8 @@ try:
 except ImportError as error:
     cpu = None
     _NO_EXTENSION = (
-        f"the native kernels are missing ({error}); install a C++17 compiler and reinstall fastfill "
-        "with `pip install -v .`, which shows the build's errors"
+        f"the native kernels are missing ({why_missing('_cpu', error)}); install a C++17 compiler and reinstall "
+        "fastfill with `pip install -v .`, which shows the build's errors"
     )
 
 # Process-wide rather than per thread, because autograd runs backward passes on threads of its own.
@@ -48,10 +65,18 @@ def use_backend(name: str) -> Iterator[None]:
         _backend = before
 
 
+def current() -> str:
+    return _checked(_backend)
+
+
 def kernels_for(x: Tensor) -> ModuleType | None:
     """The module of kernels that serves `x`, or None for the reference."""
-    if _checked(_backend) == "reference":
+    if current() == "reference":
         return None
+    if x.device.type == GPU and x.dtype in GPU_DTYPES:
+        from fastfill.ops import gpu  # which imports the ops, and they this module
+
+        return gpu
     served = x.is_cpu and x.dtype == torch.float32
     if served and cpu is not None:
         return cpu
@@ -64,4 +89,6 @@ def kernels_for(x: Tensor) -> ModuleType | None:
 
 def status() -> dict[str, str]:
     """Which kernels are active and, for those that are not, the cause and the fix."""
-    return {"backend": _checked(_backend), "CPU kernels": _NO_EXTENSION if cpu is None else cpu.describe()}
+    from fastfill.ops import gpu
+
+    return {"backend": current(), "CPU kernels": _NO_EXTENSION if cpu is None else cpu.describe(), **gpu.status()}

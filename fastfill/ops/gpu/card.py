@@ -1,0 +1,104 @@
+"""One GPU: how work is timed on it, and what has been found out about kernels on it, which is kept on disk."""
+
+import functools
+import hashlib
+import importlib.metadata
+import importlib.util
+import json
+import os
+import re
+import statistics
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext, suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fastfill.kernels import layout
+
+
+class Findings:
+    """A file with a line for each ranking of candidates and each dropped one. Many processes may append to it."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.rankings: dict[str, list[str]] = {}
+        self.dropped: dict[str, str] = {}
+        with suppress(OSError):
+            for line in path.read_bytes().splitlines():
+                with suppress(ValueError, TypeError):  # a line cut short by a full disk only costs another trial
+                    self._learn(*json.loads(line))
+
+    def add(self, subject: str, finding: list[str] | str) -> None:
+        """Record a shape's candidates, fastest first, or why a candidate was dropped."""
+        self._learn(subject, finding)
+        with suppress(OSError):  # with a read-only home, findings last as long as the process
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            with self.path.open("ab", buffering=0) as file:
+                file.write(f"\n{json.dumps([subject, finding])}".encode())
+
+    def _learn(self, subject: str, finding: list[str] | str) -> None:
+        if isinstance(finding, str):
+            self.dropped[subject] = finding
+        else:
+            self.rankings[subject] = list(finding)
+
+
+class Card:
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.name = torch.cuda.get_device_name(device)
+        name = re.sub(r"\W+", "-", self.name)
+        self.findings = Findings(cache_folder() / f"{name}-{_software()}.jsonl")
+
+    def current(self) -> AbstractContextManager[Any]:
+        """Triton launches on the current device, whichever one its arguments are on."""
+        return nullcontext() if self.device.index == torch.cuda.current_device() else torch.cuda.device(self.device)
+
+    def capturing(self) -> bool:
+        return torch.cuda.is_current_stream_capturing()
+
+    def wait(self) -> None:
+        torch.cuda.current_stream(self.device).synchronize()
+
+    def milliseconds(self, work: Callable[[], object]) -> float:
+        """The GPU's own time for `work`, which is what counts under a CUDA graph or a full queue."""
+        work()
+        ballast = torch.empty(64 << 20, dtype=torch.uint8, device=self.device)
+        laps = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(5)]
+        for start, stop in laps:
+            for _ in range(16):  # keeps the GPU busy until Python has enqueued the work
+                ballast.zero_()
+            start.record()
+            work()
+            stop.record()
+        self.wait()
+        return statistics.median(start.elapsed_time(stop) for start, stop in laps)
+
+
+@functools.cache
+def card_for(device: torch.device) -> Card:
+    return Card(device)
+
+
+def cache_folder() -> Path:
+    shared = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111 (Path's raises with no home)
+    return Path(os.environ.get("FASTFILL_CACHE") or Path(shared, "fastfill"))
+
+
+def triton_version() -> str | None:
+    if importlib.util.find_spec("triton") is None:
+        return None
+    return next((each.version for each in importlib.metadata.distributions(name="triton")), "of unknown version")
+
+
+def _software() -> str:
+    """A digest of everything whose change makes findings stale."""
+    digest = hashlib.sha256(f"{torch.__version__} {torch.backends.cudnn.version()} {triton_version()}".encode())
+    here = Path(__file__).parent
+    for path in sorted(
+        [*here.glob("*.py"), *Path(layout.__file__).parent.glob("*.py"), *here.parents[1].glob("_cuda*.so")]
+    ):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()[:12]

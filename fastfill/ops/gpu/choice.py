@@ -1,0 +1,170 @@
+"""The choice among a primitive's GPU kernels: check each against the reference, time those that agree, rank them."""
+
+import logging
+import textwrap
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext, suppress
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastfill.kernels import layout, tiles
+from fastfill.ops import backend
+from fastfill.ops.gpu import card as cards
+from fastfill.ops.primitive import Primitive
+
+Kernel = Callable[..., Any]
+REFERENCE = "PyTorch"
+
+# The largest error allowed, as a share of the largest value. fp32 gets fp16's, because either side may use TF32.
+TOLERANCE = {torch.float32: 5e-3, torch.float16: 5e-3, torch.bfloat16: 3e-2}
+
+log = logging.getLogger("fastfill")
+_trials = threading.RLock()  # one at a time, or they would spoil each other's timings
+_reported: set[str] = set()
+
+
+class Disagreement(Exception):
+    """A kernel's result is not the reference's."""
+
+
+class Choice:
+    """Runs `op` on the fastest of its `kernels` that is right.
+
+    `shortlist(*args)` names those to try on a shape. `whole` lists the arguments that have no batch dimension, and
+    `sizes` those that only repeat the image's size. `adapt` makes sensible arguments out of random ones.
+    """
+
+    def __init__(
+        self,
+        op: Primitive,
+        kernels: Mapping[str, Kernel],
+        shortlist: Callable[..., Sequence[str]] | None = None,
+        whole: Sequence[int] = (),
+        sizes: Sequence[int] = (),
+        adapt: Callable[..., Sequence[Any]] = lambda *args: args,
+    ) -> None:
+        self.op, self.whole, self.sizes, self.adapt = op, whole, sizes, adapt
+        self.kernels = {**kernels, REFERENCE: op._laid_out_reference}
+        self.shortlist = shortlist or (lambda *_: list(self.kernels))
+
+    def __call__(self, *args: Any) -> Any:
+        device = args[0].device
+        card = cards.card_for(device)
+        # The op has cast its input already, and autocast would narrow the sums within.
+        casting = torch.is_autocast_enabled(device.type)
+        with card.current(), torch.autocast(device.type, enabled=False) if casting else nullcontext():
+            if any(isinstance(a, Tensor) and not a.numel() for a in args[:2]):
+                return self.kernels[REFERENCE](*args)
+            for name in self._ranked(card, args):
+                try:
+                    return self.kernels[name](*args)
+                except torch.OutOfMemoryError:
+                    raise
+                except OverflowError:  # too large for this kernel
+                    continue
+                except Exception as error:
+                    self.kernels[REFERENCE](*args)  # if this raises too, the arguments are at fault
+                    self._drop(card, name, error)
+            if backend.current() == "fused":
+                raise RuntimeError(f"no GPU kernel can run {self.op.name} here; `fastfill doctor` says why")
+            return self.kernels[REFERENCE](*args)
+
+    def key(self, args: Sequence[Any]) -> str:
+        """What selects a kernel's code, and the amount of work to within a factor of four."""
+        parts, work = [self.op.name, tiles.precision(args[0].dtype)], 0
+        for index, a in enumerate(args):
+            if isinstance(a, Tensor):
+                if index in self.whole:
+                    parts.append(f"{a.dtype}{list(a.shape)}")
+                elif a.ndim == 4:
+                    n, c, h, w = a.shape
+                    work = max(work, n * h * w)
+                    form = "strided" if not layout.is_pixels(a) else "aligned" if layout.is_aligned(a) else "unaligned"
+                    parts.append(f"{a.dtype}:{c}:{form}{':map' * (h * w > 1)}")
+            elif not isinstance(a, float) and index not in self.sizes:
+                parts.append("-" if a is None else str(a if isinstance(a, int) else list(a)))
+        return f"{' '.join(parts)} 4^{work.bit_length() // 2}".replace("torch.", "")
+
+    def _ranked(self, card: cards.Card, args: Sequence[Any]) -> Iterator[str]:
+        """The kernels to try before the reference."""
+        key, findings = self.key(args), card.findings
+        if key not in findings.rankings and not card.capturing():  # a capture runs nothing, so it can check nothing
+            if not findings.rankings and _is_news(card.name):
+                log.warning("fastfill is compiling, checking and timing its kernels on the %s, once", card.name)
+            # With too little memory for a trial, this call runs the reference and a later one tries again.
+            with _trials, torch.no_grad(), suppress(torch.OutOfMemoryError):
+                if key not in findings.rankings:
+                    findings.add(key, self._trial(card, args))
+        for name in findings.rankings.get(key, ()):
+            if name == REFERENCE and backend.current() != "fused":
+                return
+            if name != REFERENCE and not self._is_dropped(card, name):
+                yield name
+
+    def _trial(self, card: cards.Card, args: Sequence[Any]) -> list[str]:
+        card.wait()  # so that an earlier fault is not blamed on a kernel of ours
+        names = [name for name in self.shortlist(*args) if not self._is_dropped(card, name)]
+        # The real values could hide a fault: weights may start at zero, and gradients overflow.
+        random = torch.Generator(args[0].device).manual_seed(0)
+        probe = self.adapt(*(_random_like(a, random, i in self.whole) for i, a in enumerate(args)))
+        expected = self.op.reference(*(a.float() if isinstance(a, Tensor) else a for a in probe))
+        times = {}
+        for name in names:
+            try:
+                if name != REFERENCE:
+                    _compare(self.kernels[name](*probe), expected, TOLERANCE[args[0].dtype])
+                times[name] = card.milliseconds(partial(self.kernels[name], *args))
+            except torch.OutOfMemoryError:
+                if not times:
+                    raise
+            except OverflowError:
+                continue
+            except Exception as error:
+                self._drop(card, name, error)
+        return sorted(times, key=times.__getitem__)
+
+    def _is_dropped(self, card: cards.Card, name: str) -> bool:
+        return f"{self.op.name} on {name}" in card.findings.dropped
+
+    def _drop(self, card: cards.Card, name: str, error: Exception) -> None:
+        """Never use this kernel on this card again, for any shape."""
+        while isinstance(error.__cause__, Exception):
+            error = error.__cause__
+        reason = textwrap.shorten(f"{type(error).__name__}: {error}", 400)
+        card.findings.add(f"{self.op.name} on {name}", reason)
+        if _is_news(reason):  # a missing compiler stops every kernel for the same reason
+            message = f"fastfill will not run {self.op.name} on {name} ({reason}); `fastfill doctor` lists such kernels"
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
+        card.wait()  # raises after a fault that ends the CUDA context; the next process then skips the kernel
+
+
+def _is_news(subject: str) -> bool:
+    new = subject not in _reported
+    _reported.add(subject)
+    return new
+
+
+def _random_like(t: Any, random: torch.Generator, whole: bool) -> Any:
+    """Random values with the strides and alignment of `t`, for at most two images."""
+    if not isinstance(t, Tensor):
+        return t
+    t = t if whole else t[:2]
+    offset = t.data_ptr() % 16 // t.itemsize
+    extent = offset + 1 + sum((side - 1) * stride for side, stride in zip(t.shape, t.stride(), strict=True))
+    return t.new_empty(extent).normal_(generator=random).as_strided(t.shape, t.stride(), offset)
+
+
+def _compare(results: Any, expected: Any, tolerance: float) -> None:
+    pairs = [(results, expected)] if isinstance(expected, Tensor) else zip(results, expected, strict=True)
+    for result, wanted in pairs:
+        if result.shape != wanted.shape:
+            raise Disagreement(f"its result is {list(result.shape)}, not {list(wanted.shape)}")
+        # The floor is for a result of a few values, which may all happen to be small sums of larger terms.
+        error = ((result - wanted).abs().max() / wanted.abs().max().clamp(min=1)).item() if wanted.numel() else 0
+        if not error <= tolerance:
+            raise Disagreement(f"its result is {error:.1%} away from the reference")

@@ -1,0 +1,47 @@
+"""Tile sizes of the matrix kernels, and which are worth timing on a problem. This module does not import Triton.
+
+Every tile fits the 99 KB of shared memory of sm_86 and sm_89 without spilling registers. None was tuned on hardware.
+"""
+
+from typing import NamedTuple
+
+import torch
+
+
+class Tile(NamedTuple):
+    rows: int
+    columns: int
+    warps: int
+    stages: int
+
+    def __str__(self) -> str:
+        return f"Triton {self.rows}x{self.columns}"
+
+
+# Pixels by output channels.
+CONVOLUTION = (Tile(128, 128, 8, 3), Tile(128, 64, 8, 3), Tile(128, 32, 4, 3), Tile(64, 32, 4, 4))
+# Output channels by taps times input channels.
+WEIGHT_GRAD = (Tile(128, 128, 8, 3), Tile(64, 128, 8, 3))
+
+PROGRAMS = 256
+"""About two for each multiprocessor of an A100 or H100."""
+
+
+def shortlist(tiles: tuple[Tile, ...], rows: int, columns: int, repeats: int) -> list[Tile]:
+    """The two tiles that look best for `repeats` products of rows x columns. Each one tried costs a compilation."""
+
+    def cost(tile: Tile) -> int:
+        programs = repeats * -(-rows // tile.rows) * -(-columns // tile.columns)
+        return max(programs, PROGRAMS) * (tile.rows * tile.columns + 32 * (tile.rows + tile.columns))
+
+    return sorted(tiles, key=cost)[:2]
+
+
+def depth(dtype: torch.dtype) -> int:
+    """Terms of the sum that one step takes: a 128-byte line."""
+    return 128 // dtype.itemsize
+
+
+def precision(dtype: torch.dtype) -> str:
+    """How tensor cores multiply fp32: as TF32 where PyTorch lets cuDNN do so, and otherwise as three such products."""
+    return "tf32x3" if dtype == torch.float32 and torch.backends.cudnn.conv.fp32_precision != "tf32" else "tf32"
