@@ -1,18 +1,17 @@
 // Runs a method of convolution (see tiles.h) over blocks of tiles that fit the cache, and chooses the method.
 #pragma once
 
-#include <cstdlib>
-
 #include "direct.h"
 #include "packing.h"
 #include "winograd.h"
 
 namespace fastfill::ISA {
 
-inline i64 knob(const char* name, i64 otherwise) { const char* v = getenv(name); return v ? atol(v) : otherwise; }
-
-// In floats, for an L2 cache of about a megabyte.
-constexpr i64 CACHED_WEIGHTS = 160 << 10;  // packed weights up to this size stay in it from block to block
+// Sizes in floats, tuned on an Ice Lake Xeon (48 KB of L1, 1.25 MB of L2).
+constexpr i64 CACHED_WEIGHTS = 160 << 10;  // packed weights up to this size stay in L2 from block to block
+constexpr i64 LARGE_WEIGHTS = 2 << 20;     // past this they come from memory, and must serve more tiles each time
+constexpr i64 WINOGRAD_BLOCK = 112 << 10, DIRECT_BLOCK = 16 << 10;
+constexpr int TILES = 24;  // a multiple of the rows of every register block
 
 // The largest multiple of FEWEST_ROWS up to about `most` that cuts `tiles` into equal blocks, as many for each team.
 inline int even_block(i64 tiles, i64 most, int teams) {
@@ -27,16 +26,15 @@ inline int threads_for(const Tiling& t) {
 template <class Method>
 void convolve_by(const Method& method, const Convolution& p, WeightCache& cache) {
     const auto packed = packed_weights(method, p, cache);
-    const int threads = threads_for(method), points = method.points, depth = method.depth, width = method.padded_width();
+    const int threads = threads_for(method), points = method.points, panels = method.panels();
+    const int depth = method.depth, width = method.padded_width();
     const i64 tiles = method.tiles(), per_point = method.weights_per_point();
     const int per_tile = std::max(round_up(depth, L), width);
 
-    // Weights that stay cached allow small blocks. Those that stream from memory must serve many tiles each time.
-    const bool streamed = points * per_point > knob("CW", CACHED_WEIGHTS);
-    const i64 cached_tiles = (points > 1 ? knob("CT", 48 << 10) : knob("CD", 4 << 10)) / (i64(points) * per_tile) / ROWS * ROWS;
-    const i64 most = knob("MOST", streamed ? (per_tile > 128 ? 96 : 48) : std::max<i64>(cached_tiles, 24));
+    const i64 fitting = (points > 1 ? WINOGRAD_BLOCK : DIRECT_BLOCK) / (i64(points) * per_tile) / TILES;
+    const i64 most = TILES * std::max<i64>(fitting, points == 1 || points * per_point > LARGE_WEIGHTS ? 2 : 1);
     // With too few tiles for a block each, the threads share every block, and each reads only part of the weights.
-    const bool shared = knob("SHARED", streamed && tiles < most * ranks(threads)) && threads > 1;
+    const bool shared = threads > 1 && points * per_point > CACHED_WEIGHTS && tiles < most * ranks(threads);
     const int block = even_block(tiles, shared ? most * ranks(threads) : most, shared ? 1 : ranks(threads));
     const i64 blocks = ceil_div(tiles, block), slot = (i64(block) * per_tile + 15) / 32 * 32 + 16;
 
@@ -49,7 +47,6 @@ void convolve_by(const Method& method, const Convolution& p, WeightCache& cache)
         float* const base = memory[shared ? 0 : everyone.rank];
         const Slots values{base + lead, L, slot, i64(block) * L}, results{base, width, slot, L};
         const auto range = [&](i64 i) { return Range{std::min(i * block, tiles), std::min((i + 1) * block, tiles)}; };
-        const int panels = ceil_div(width, PANEL);
         const Range products = team.share({0, i64(points) * panels});
         for (i64 current = shared ? 0 : tickets++, next; current < blocks; current = next) {
             // The last blocks are not claimed early, or one thread could take them all.
@@ -57,28 +54,30 @@ void convolve_by(const Method& method, const Convolution& p, WeightCache& cache)
             next = shared ? current + 1 : early ? tickets++ : blocks;
             const Range all = range(current), mine = team.share(all);
             const int rows = int(all.size()), groups = ceil_div(rows, ROWS);
-            method.for_each_run(mine, [&](Run run, i64 t) {
-                method.gather(run, values.from(t - all.begin), scratch[everyone.rank]);
-            });
+            method.for_each_run(
+                mine, [&](Run run, i64 t) { method.gather(run, values.from(t - all.begin), scratch[everyone.rank]); });
             team.wait();
 
             Lookahead activations;
-            if (!streamed && knob("LA", 1)) {
-                method.for_each_run(mine, [&](Run run, i64) { method.look_at_output(run, activations); });
-                method.for_each_run(range(next), [&](Run run, i64) { method.look_at_input(run, activations); });
-                activations.divide(products.size() * groups, depth);
-            }
+            method.for_each_run(mine, [&](Run run, i64) { method.look_at_output(run, activations); });
+            method.for_each_run(team.share(range(next)), [&](Run run, i64) { method.look_at_input(run, activations); });
+            activations.divide(products.size() * groups, depth);
             for (i64 i = products.begin; i < products.end; ++i) {
                 const int point = int(i / panels), column = int(i % panels) * PANEL;
                 const float* weights = &packed->values[point * per_point + i64(column) * depth];
-                const Product product{values.at(0, point, 0), weights, results.at(0, point, column),
-                                      values.vector,          0,       width, depth, false};
-                const int columns = std::min(PANEL, width - column);
+                const Product product{values.at(0, point, 0),
+                                      weights,
+                                      results.at(0, point, column),
+                                      values.vector,
+                                      0,
+                                      width,
+                                      depth,
+                                      false};
+                const int columns = method.panel_width(column / PANEL);
                 const i64 pace = std::min(ceil_div(4 * PANEL, groups), 64);
                 const char* following = reinterpret_cast<const char*>(weights + i64(columns) * depth) - pace * depth;
-                multiply<Order::BLOCKED>(product, rows, columns > L, [&] {
-                    return streamed ? Prefetch{following += pace * depth, pace} : activations();
-                });
+                multiply<Order::BLOCKED>(product, rows, columns,
+                                         [&] { return Prefetches{activations(), {following += pace * depth, pace}}; });
             }
             team.wait();
             method.for_each_run(mine, [&](Run run, i64 t) { method.scatter(run, results.from(t - all.begin)); });
@@ -90,18 +89,19 @@ void convolve_by(const Method& method, const Convolution& p, WeightCache& cache)
 // The packed weights' gradient is the product of what `gather` and `gather_gradient` give, summed over all tiles.
 template <class Method>
 void weight_grad_by(const Method& method) {
-    const int threads = threads_for(method), points = method.points, width = method.padded_width();
-    const int depth = round_up(method.depth, L);
+    const int threads = threads_for(method), points = method.points, panels = method.panels();
+    const int depth = round_up(method.depth, L), width = method.padded_width();
     const i64 tiles = method.tiles(), per_point = i64(depth) * width + 16;
 
     // Small sums are private to each thread and added up at the end. Tiles are dealt in a fixed way, so that the
     // result does not vary from run to run.
-    const bool shared = threads > 1 && points * per_point > knob("GW", CACHED_WEIGHTS);
+    const bool shared = threads > 1 && points * per_point > CACHED_WEIGHTS;
     const int teams = shared ? 1 : ranks(threads);
-    const int block = even_block(tiles, knob("GB", points == 1 ? 96 : shared ? 64 : 32), teams);
+    const int block = even_block(tiles, points == 1 ? 96 : shared ? 64 : 32, teams);
     // Odd multiples of a cache line spread a matrix's rows over the cache's sets.
     const auto spread = [](i64 floats) { return (floats + 15) / 32 * 32 + 16; };
-    const i64 x_row = spread(depth), g_row = spread(width), x_slot = spread(block * x_row), g_slot = spread(block * g_row);
+    const i64 x_row = spread(depth), g_row = spread(width), x_slot = spread(block * x_row),
+              g_slot = spread(block * g_row);
     const Scratch memory(shared ? 1 : threads, points * (x_slot + g_slot + per_point));
     const Scratch scratch(threads, method.gather_scratch());
     parallel(threads, [&](Team everyone) {
@@ -109,9 +109,10 @@ void weight_grad_by(const Method& method) {
         float* const base = memory[dealer.rank];
         const Slots sums{base, width, per_point, L}, x{base + points * per_point, x_row, x_slot, L};
         const Slots g{x.data + points * x_slot, g_row, g_slot, L};
-        const int panels = ceil_div(width, PANEL);
         const Range part = dealer.share({0, tiles}), products = team.share({0, i64(points) * panels});
-        const auto range = [&](i64 first) { return Range{std::min(first, part.end), std::min(first + block, part.end)}; };
+        const auto range = [&](i64 first) {
+            return Range{std::min(first, part.end), std::min(first + block, part.end)};
+        };
         for (i64 first = part.begin; first == part.begin || first < part.end; first += block) {
             const Range all = range(first);
             method.for_each_run(team.share(all), [&](Run run, i64 t) {
@@ -126,9 +127,11 @@ void weight_grad_by(const Method& method) {
             activations.divide(products.size() * ceil_div(depth, ROWS), block);
             for (i64 i = products.begin; i < products.end; ++i) {
                 const int point = int(i / panels), column = int(i % panels) * PANEL;
-                const Product product{x.at(0, point, 0), g.at(0, point, column), sums.at(0, point, column),
-                                      x_row, g_row, width, int(all.size()), first > part.begin};
-                multiply<Order::TRANSPOSED>(product, depth, width - column > L, activations);
+                const Product product{
+                    x.at(0, point, 0), g.at(0, point, column), sums.at(0, point, column), x_row, g_row, width,
+                    int(all.size()),   first > part.begin};
+                multiply<Order::TRANSPOSED>(product, depth, method.panel_width(column / PANEL),
+                                            [&] { return Prefetches{activations(), {}}; });
             }
             team.wait();
         }
@@ -143,28 +146,26 @@ void weight_grad_by(const Method& method) {
 
 // In multiply-adds. Reading a weight from memory takes as long as using it for some 24 tiles, and gathering or
 // scattering a value as long as some 12 multiply-adds.
-inline double cost(const Tiling& t) {
-    const double tiles = double(round_up(t.tiles(), FEWEST_ROWS)), width = t.padded_width();
+inline i64 cost(const Tiling& t) {
+    const i64 tiles = round_up(t.tiles(), FEWEST_ROWS), width = t.padded_width();
     return t.points * ((tiles + 24) * t.depth * width + 12 * tiles * (round_up(t.depth, L) + width));
 }
 
-// Calls run(method) with the cheapest of the direct method and two Winograd schemes.
-template <const auto& LARGE, const auto& SMALL, class Run>
-void cheapest(const Convolution& p, Run&& run) {
-    const Direct direct(p);
-    const Winograd<LARGE> large(p);
-    const Winograd<SMALL> small(p);
-    if (cost(direct) <= std::min(cost(large), cost(small))) return run(direct);
-    cost(large) < cost(small) ? run(large) : run(small);
+// Calls run(method) with the cheapest of the methods.
+template <class Run, class... Methods>
+void cheapest(Run&& run, const Methods&... methods) {
+    const i64 least = std::min({cost(methods)...});
+    (void)((cost(methods) <= least && (run(methods), true)) || ...);
 }
 
 template <bool MAY_TRANSPOSE, class Run>
 void choose(const Convolution& p, Run&& run) {
     const Geometry& g = p.geometry;
-    if (g.k != 3 || g.dilation != 1 || g.stride > 2) return run(Direct(p));
-    if (g.stride == 1) return cheapest<SAME<4>, SAME<2>>(p, run);
-    if (!g.transposed) return cheapest<DOWN<4>, DOWN<2>>(p, run);
-    if constexpr (MAY_TRANSPOSE) cheapest<UP<4>, UP<2>>(p, run);
+    const Direct direct(p);
+    if (g.k != 3 || g.dilation != 1 || g.stride > 2) return run(direct);
+    if (g.stride == 1) return cheapest(run, direct, Winograd<SMALL>(p), Winograd<LARGE>(p));
+    if (!g.transposed) return cheapest(run, direct, Winograd<DOWN>(p));
+    if constexpr (MAY_TRANSPOSE) cheapest(run, direct, Winograd<UP>(p));
 }
 
 inline void convolve(const Convolution& p, WeightCache& cache) {

@@ -15,8 +15,11 @@ struct Bands {
     static i64 scratch(int length, int size) { return i64(size) * (CropAxis::longest_band(length, size) + 2); }
 
     Bands(float start, float stop, int length, int outputs, float* memory)
-        : size(outputs), pitch(CropAxis::longest_band(length, size)), weights(memory + 2 * size),
-          starts(reinterpret_cast<int*>(memory)), counts(starts + size) {
+        : size(outputs),
+          pitch(CropAxis::longest_band(length, size)),
+          weights(memory + 2 * size),
+          starts(reinterpret_cast<int*>(memory)),
+          counts(starts + size) {
         const CropAxis axis(start, stop, length, size);
         std::fill_n(weights, i64(size) * pitch, 0.f);
         int high = 0;

@@ -12,14 +12,16 @@ namespace fastfill::ISA {
 
 class Direct : public Tiling {
 public:
-    explicit Direct(const Convolution& p) : p_(p) {
+    explicit Direct(const Convolution& p) : p_(p), taps_(p.geometry.k) {
         const Geometry& g = p.geometry;
         step_ = g.transposed ? 1 : g.stride, side_ = g.transposed ? g.stride : 1;
         before_output_ = g.transposed ? g.padding % g.stride : 0;
-        for (int tap = 0; tap < g.k; ++tap) {
-            const int reach = tap * g.dilation, offset = g.transposed ? g.padding / side_ - reach / side_ : reach - g.padding;
+        // A transposed convolution meets its taps in reverse.
+        for (int i = 0; i < g.k; ++i) {
+            const int tap = g.transposed ? g.k - 1 - i : i, reach = tap * g.dilation;
+            const int offset = g.transposed ? g.padding / side_ - reach / side_ : reach - g.padding;
             if (offsets_.empty() || offsets_.back() != offset) offsets_.push_back(offset);
-            taps_.push_back({int(offsets_.size()) - 1, reach % side_});
+            taps_[tap] = {reads() - 1, reach % side_};
             phases_ = std::max(phases_, reach % side_ + 1);
         }
         images = p.x.n, points = 1;
@@ -37,19 +39,24 @@ public:
         const bool ragged = x.c % L && reads() > 1;
         if (reads() == 1 && step_ == 1 && offsets_[0] == 0 && run.row < x.h && run.column + run.count <= x.w)
             return copy(x, styles, run, to);
+        const bool joined = !styles && x.sw == x.c && offsets_.back() - offsets_[0] == reads() - 1;
         for (int t = 0; t < run.count; ++t) {
+            const int column = (run.column + t) * step_;
+            // The pixels under a row of taps are read as one where they follow each other in memory.
+            const int group = joined && column + offsets_[0] >= 0 && column + offsets_.back() < x.w ? reads() : 1;
+            const int length = group * x.c;
             int value = 0;
             for (const int dy : offsets_)
-                for (const int dx : offsets_) {
-                    const int iy = run.row * step_ + dy, ix = (run.column + t) * step_ + dx;
-                    const bool exists = inside(iy, x.h) && inside(ix, x.w);
-                    for (int c = 0; c < x.c; c += L) {
-                        const Lanes lanes(x.c - c);
-                        Vec v = exists ? lanes.load(x.at(run.n, iy, ix, c)) : Vec{};
-                        if (exists && styles) v *= lanes.load(styles.at(run.n, iy, ix, c));
-                        store(ragged ? scratch + value + c : to.at(t, 0, value + c), v);
+                for (int i = 0; i < reads(); i += group, value += length) {
+                    const int iy = run.row * step_ + dy, ix = column + offsets_[i];
+                    const float* source = inside(iy, x.h) && inside(ix, x.w) ? x.at(run.n, iy, ix) : nullptr;
+                    const float* factors = source && styles ? styles.at(run.n, iy, ix) : nullptr;
+                    float* target = ragged ? scratch + value : to.at(t, 0, value);
+                    for (int c = 0; c < length; c += L, target += ragged ? L : to.vector) {
+                        const Lanes lanes(length - c);
+                        const Vec v = source ? lanes.load(source + c) : Vec{};
+                        store(target, factors ? v * lanes.load(factors + c) : v);
                     }
-                    value += x.c;
                 }
             for (int i = 0; ragged && i < depth; i += L) store(to.at(t, 0, i), Lanes(depth - i).load(scratch + i));
         }
@@ -71,7 +78,8 @@ public:
                     float* target = out.at(run.n, y, 0, c);
                     for (int t = 0, x = run.column * side_ + px - before_output_; t < run.count; ++t, x += side_)
                         if (inside(x, out.w))
-                            lanes.store(target + x * out.sw, tail(reached ? lanes.load(source + t * from.tile) : Vec{}, y, x));
+                            lanes.store(target + x * out.sw,
+                                        tail(reached ? lanes.load(source + t * from.tile) : Vec{}, y, x));
                 }
             }
         }
@@ -79,8 +87,7 @@ public:
 
     void look_at_input(Run run, Lookahead& ahead) const {
         for (const Floats* image : {&p_.x, &p_.styles})
-            ahead.add(*image, run.n, run.row * step_ + std::max(offsets_[0], offsets_.back()), run.column * step_, 1,
-                      run.count * step_);
+            ahead.add(*image, run.n, run.row * step_ + offsets_.back(), run.column * step_, 1, run.count * step_);
     }
 
     void look_at_output(Run run, Lookahead& ahead) const {

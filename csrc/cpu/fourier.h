@@ -76,7 +76,8 @@ void for_each_line(Floats image, int lines, int length, Work&& work) {
     const Scratch scratch(threads, i64(4) * L * length);
     for_each(i64(image.n) * lines, threads, [&](i64 task, int rank) {
         for (int c = 0; c < image.c; c += L)
-            work(int(task / lines), int(task % lines), c, Lanes(image.c - c), reinterpret_cast<Complex*>(scratch[rank]));
+            work(int(task / lines), int(task % lines), c, Lanes(image.c - c),
+                 reinterpret_cast<Complex*>(scratch[rank]));
     });
 }
 
@@ -129,7 +130,8 @@ inline void synthesise(Floats spectrum, float interior, Floats image) {
         for (int x = 0; x < rows.w; ++x) {
             const bool real = x == 0 || 2 * x == image.w;
             const auto read = [&](int at) {
-                return Complex{lanes.load(rows.at(n, at, x, c)), real ? Vec{} : lanes.load(rows.at(n, at, x, c + image.c))};
+                return Complex{lanes.load(rows.at(n, at, x, c)),
+                               real ? Vec{} : lanes.load(rows.at(n, at, x, c + image.c))};
             };
             const Complex a = read(y), b = both ? read(y + 1) : Complex{};
             z[x] = {a.im + b.re, a.re - b.im};

@@ -8,10 +8,14 @@ namespace fastfill::ISA {
 constexpr int ROWS = REGISTERS * 3 / 8, PANEL = 2 * L;
 constexpr int FEWEST_ROWS = ROWS / 3;  // row counts are rounded up to this
 
-// Memory that a product draws into the L2 cache while it computes, `pace` bytes for each step of its depth.
+// Memory that a product draws into the cache while it computes, `pace` bytes for each step of its depth.
 struct Prefetch {
     const char* from = nullptr;
     i64 pace = 0;
+};
+
+struct Prefetches {
+    Prefetch activations, weights;
 };
 
 // c[r][j] = sum over k of a(r, k) * b[k][j].
@@ -30,7 +34,7 @@ enum class Order {
 };
 
 template <Order ORDER, int R, int VECTORS>
-__attribute__((noinline)) void multiply_block(const Product& p, const float* a, float* c, Prefetch ahead) {
+__attribute__((noinline)) void multiply_block(const Product& p, const float* a, float* c, Prefetches ahead) {
     constexpr bool BLOCKED = ORDER == Order::BLOCKED;
     const i64 a_stride = p.a_stride, b_stride = BLOCKED ? VECTORS * L : p.b_stride, c_stride = p.c_stride;
     const float* b = p.b;
@@ -45,15 +49,14 @@ __attribute__((noinline)) void multiply_block(const Product& p, const float* a, 
             FF_UNROLL
             for (int j = 0; j < VECTORS; ++j) sums[r][j] += factor * row[j];
         }
-        __builtin_prefetch(ahead.from, 0, 2);
-        a += BLOCKED ? 1 : a_stride, b += b_stride, ahead.from += ahead.pace;
+        a += BLOCKED ? 1 : a_stride, b += b_stride;
+        __builtin_prefetch(ahead.activations.from, 0, 2), ahead.activations.from += ahead.activations.pace;
+        if constexpr (BLOCKED) __builtin_prefetch(ahead.weights.from, 0, 3), ahead.weights.from += ahead.weights.pace;
     };
     int left = p.depth;
     for (; BLOCKED && left >= L; left -= L, a += a_stride - L) {
-#pragma GCC unroll 4
         for (int k = 0; k < L; ++k) step();
     }
-#pragma GCC unroll 2
     for (; left > 0; --left) step();
     const bool accumulate = !BLOCKED && p.accumulate;
     FF_UNROLL
@@ -63,18 +66,20 @@ __attribute__((noinline)) void multiply_block(const Product& p, const float* a, 
     }
 }
 
-// `rows` rows, rounded up to FEWEST_ROWS, of a panel that is one or two vectors wide.
-// next() gives each block something to prefetch.
+// `rows` rows, rounded up to FEWEST_ROWS, of one panel. next() gives each block something to prefetch.
 template <Order ORDER, class Next>
-FF_BODY void multiply(const Product& p, int rows, bool wide, Next&& next) {
+FF_BODY void multiply(const Product& p, int rows, int columns, Next&& next) {
     constexpr int F = FEWEST_ROWS;
+    static constexpr decltype(&multiply_block<ORDER, F, 1>) blocks[3][3] = {
+        {multiply_block<ORDER, F, 1>, multiply_block<ORDER, 2 * F, 1>, multiply_block<ORDER, 3 * F, 1>},
+        {multiply_block<ORDER, F, 2>, multiply_block<ORDER, 2 * F, 2>, multiply_block<ORDER, 3 * F, 2>},
+        {multiply_block<ORDER, F, 3>, multiply_block<ORDER, 2 * F, 3>},
+    };
     for (int r = 0; r < rows;) {
         // Four thirds of a block go as two and two: one third alone has too few sums to hide their latency.
-        const int left = ceil_div(rows - r, F), thirds = left == 4 ? 2 : std::min(left, 3);
-        const auto block = thirds == 3   ? (wide ? multiply_block<ORDER, 3 * F, 2> : multiply_block<ORDER, 3 * F, 1>)
-                           : thirds == 2 ? (wide ? multiply_block<ORDER, 2 * F, 2> : multiply_block<ORDER, 2 * F, 1>)
-                                         : (wide ? multiply_block<ORDER, F, 2> : multiply_block<ORDER, F, 1>);
-        block(p, p.a + (ORDER == Order::BLOCKED ? r * L : r), p.c + r * p.c_stride, next());
+        const int left = ceil_div(rows - r, F), thirds = std::min(left, left == 4 || columns > 2 * L ? 2 : 3);
+        blocks[columns / L - 1][thirds - 1](p, p.a + (ORDER == Order::BLOCKED ? r * L : r), p.c + r * p.c_stride,
+                                            next());
         r += thirds * F;
     }
 }

@@ -51,7 +51,7 @@ struct Kernels {
     void (*epilogue_grad)(const EpilogueGrad&);
     void (*pixel_dot)(Floats a, Floats b, Floats out);
     void (*upfirdn)(const Upfirdn<float>&);
-    void (*upfirdn_planes)(const Upfirdn<float>&);  // rows are dense; no epilogue
+    void (*upfirdn_planes)(const Upfirdn<float>&);                                     // rows are dense; no epilogue
     void (*demodulation)(Floats weight, Floats power, float weight_gain, Floats out);  // the weight is contiguous
     void (*convolve)(const Convolution&, WeightCache&);
     void (*weight_grad)(const Convolution&);
@@ -60,8 +60,14 @@ struct Kernels {
     void (*crop)(Floats image, Floats boxes, Floats patches, bool adjoint);  // rows are dense
 };
 
-namespace baseline { extern const Kernels kernels; }
-namespace avx2 { extern const Kernels kernels; }
-namespace avx512 { extern const Kernels kernels; }
+namespace baseline {
+extern const Kernels kernels;
+}
+namespace avx2 {
+extern const Kernels kernels;
+}
+namespace avx512 {
+extern const Kernels kernels;
+}
 
 }  // namespace fastfill

@@ -50,6 +50,13 @@ public:
         }
     }
 
+    std::size_t used() {
+        const std::lock_guard<std::mutex> lock(mutex_);
+        std::size_t total = 0;
+        for (const Arena& arena : arenas_) total += arena.used;
+        return total;
+    }
+
 private:
     struct Arena {
         char* base;
@@ -100,6 +107,8 @@ Buffer allocate(std::size_t floats, Lifetime lifetime) {
     bytes = (bytes + LINE - 1) / LINE * LINE;
     return {reinterpret_cast<float*>(pool(lifetime).take(bytes)), {bytes, lifetime}};
 }
+
+std::size_t bytes_in_use(Lifetime lifetime) { return pool(lifetime).used(); }
 
 void Release::operator()(float* block) const {
     if (bytes < POOLED)

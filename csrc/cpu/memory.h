@@ -23,4 +23,7 @@ using Buffer = std::unique_ptr<float[], Release>;
 // Uninitialised, and aligned to a cache line.
 Buffer allocate(std::size_t floats, Lifetime lifetime = Lifetime::BRIEF);
 
+// What the arenas have handed out.
+std::size_t bytes_in_use(Lifetime lifetime);
+
 }  // namespace fastfill

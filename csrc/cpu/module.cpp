@@ -67,23 +67,19 @@ Result join(Tensor a, Tensor b) {
 Result upfirdn(Tensor x, Tensor f, std::array<int, 2> up, std::array<int, 2> down, std::array<int, 4> pad, bool flip,
                float gain, bool planar, EpilogueArguments tail) {
     Call call(*active);
-    const Floats taps = Call::strided("f", f);
-    const bool separable = f.source->ndim == 1;
-    expect(taps.n == 1 && taps.c == 1, "f must have one or two dimensions");
-    const Filter filter{taps.data, separable ? taps.w : taps.h, taps.w, taps.sh, taps.sw, separable, flip, gain};
-    expect(i64(filter.h) * filter.w <= 1 << 24, "f may have at most 2^24 taps");
-    Shape shape = x.shape;
-    for (int axis = 0; axis < 2; ++axis) {
-        const i64 stuffed = shape[3 - axis] * up[axis], before = pad[2 * axis], after = pad[2 * axis + 1];
-        const i64 room = stuffed + before + after - (axis ? filter.h : filter.w);
-        expect(up[axis] > 0 && down[axis] > 0 && room >= 0, "up and down must be positive, and f must fit the input");
-        expect(std::max({stuffed, std::abs(before), std::abs(after), i64(up[axis]) * down[axis]}) <= LONGEST_SIDE,
-               "the upsampled input may be at most 2^28 long");
-        shape[3 - axis] = room / down[axis] + 1;
-    }
+    const Filter filter = checked_filter(f, Managed::CPU, flip, gain);
+    const Shape shape = upfirdn_shape(x.shape, filter, up, down, pad);
     Result out(shape, planar ? Layout::PLANES : Layout::PIXELS);
-    const Upfirdn<float> problem{planar ? call.planes("x", x) : call.pixels("x", x), out.view, filter, up[0], up[1],
-                                 down[0], down[1], pad[0], pad[2], call.epilogue(tail, shape)};
+    const Upfirdn<float> problem{planar ? call.planes("x", x) : call.pixels("x", x),
+                                 out.view,
+                                 filter,
+                                 up[0],
+                                 up[1],
+                                 down[0],
+                                 down[1],
+                                 pad[0],
+                                 pad[2],
+                                 call.epilogue(tail, shape)};
     (planar ? call.kernels.upfirdn_planes : call.kernels.upfirdn)(problem);
     return out;
 }
@@ -98,7 +94,8 @@ Result demodulation(Tensor weight, Tensor power, float weight_gain) {
 }
 
 // `fine` and `coarse` must be the shapes of a plain convolution's input and output.
-Geometry geometry(const Shape& fine, const Shape& coarse, i64 k, int stride, int dilation, int padding, bool transposed) {
+Geometry geometry(const Shape& fine, const Shape& coarse, i64 k, int stride, int dilation, int padding,
+                  bool transposed) {
     expect(k > 0 && stride > 0 && dilation > 0 && padding >= 0, "k, stride and dilation must be positive");
     const i64 reach = std::min(k, LONGEST_SIDE) * dilation - dilation + 1;
     expect(std::max<i64>({k, reach, stride, padding}) < LONGEST_SIDE / 2, "a kernel may reach at most 2^27 pixels");
@@ -118,11 +115,12 @@ Result convolve(Tensor x, Tensor weight, WeightCache& cache, Tensor styles, bool
     Floats w = Call::strided("weight", weight);
     if (transposed) std::swap(w.n, w.c), std::swap(w.sn, w.sc);
     const Shape shape{x.shape[0], filters, size[0], size[1]};
-    const Geometry g = geometry(transposed ? shape : x.shape, transposed ? x.shape : shape, k, stride, dilation,
-                                padding, transposed);
+    const Geometry g =
+        geometry(transposed ? shape : x.shape, transposed ? x.shape : shape, k, stride, dilation, padding, transposed);
     Result out(shape, Layout::PIXELS);
     call.kernels.convolve({call.pixels("x", x), call.operand("styles", styles, x.shape), w, out.view, g, weight_gain,
-                           call.epilogue(tail, shape)}, cache);
+                           call.epilogue(tail, shape)},
+                          cache);
     return out;
 }
 
@@ -130,8 +128,13 @@ Result weight_grad(Tensor x, Tensor g, Tensor x_scale, Tensor g_scale, int k, in
                    float weight_gain) {
     Call call(*active);
     expect(x.shape[0] == g.shape[0], "x and g must have the same batch");
-    Convolution p{call.pixels("x", x), call.operand("x_scale", x_scale, x.shape), {}, call.pixels("g", g),
-                  geometry(x.shape, g.shape, k, stride, dilation, padding, false), weight_gain, {}};
+    Convolution p{call.pixels("x", x),
+                  call.operand("x_scale", x_scale, x.shape),
+                  {},
+                  call.pixels("g", g),
+                  geometry(x.shape, g.shape, k, stride, dilation, padding, false),
+                  weight_gain,
+                  {}};
     Result out({g.shape[1], x.shape[1], k, k}, Layout::PLANES);
     p.weight = out.view, p.epilogue.scale = call.operand("g_scale", g_scale, g.shape);
     call.kernels.weight_grad(p);
@@ -154,15 +157,9 @@ Result synthesise(Tensor spectrum, int width, float interior) {
     return out;
 }
 
-Floats boxes_for(const Tensor& boxes, const Shape& image, i64 size) {
-    expect(size > 0 && size < 1 << 16 && image[2] > 0 && image[3] > 0, "sizes must be positive, and a patch's under 2^16");
-    boxes.shaped("boxes", {1, 1, image[0], 4});
-    return image[0] ? Call::strided("boxes", boxes) : Floats{};
-}
-
 Result crop(Tensor x, Tensor boxes, int size) {
     Call call(*active);
-    const Floats corners = boxes_for(boxes, x.shape, size);
+    const Floats corners = checked_boxes(boxes, Managed::CPU, x.shape, size);
     Result out({x.shape[0], x.shape[1], size, size}, Layout::PLANES);
     call.kernels.crop(call.planes("x", x), corners, out.view, false);
     return out;
@@ -172,7 +169,7 @@ Result crop_adjoint(Tensor g, Tensor boxes, int height, int width) {
     Call call(*active);
     const auto [n, c, size, other] = g.shape;
     expect(size == other, "patches must be square");
-    const Floats corners = boxes_for(boxes, {n, c, height, width}, size);
+    const Floats corners = checked_boxes(boxes, Managed::CPU, {n, c, height, width}, size);
     Result out({n, c, height, width}, Layout::PLANES);
     call.kernels.crop(out.view, corners, call.planes("g", g), true);
     return out;
@@ -196,7 +193,8 @@ void pick(View<T> labels, Floats boxes, T* out, int size) {
 Result nearest(Tensor boxes, Tensor labels, int size) {
     expect(bool(labels), "labels must be a tensor");
     const auto code = labels.source->code, bits = labels.source->bits;
-    const Floats corners = boxes_for(boxes, labels.of("labels", Managed::CPU, code, bits).shape, size);
+    labels.of("labels", Managed::CPU, code, bits);
+    const Floats corners = checked_boxes(boxes, Managed::CPU, labels.shape, size);
     Result out({labels.shape[0], labels.shape[1], size, size}, Layout::PLANES, code, bits);
     const auto as = [&](auto element) {
         using T = decltype(element);
@@ -225,6 +223,7 @@ PYBIND11_MODULE(_cpu, m) {
             if (name == set->name) return void(active = set);
         throw py::value_error("this processor or build has no instruction set " + name);
     });
+    m.def("packed_bytes", [] { return bytes_in_use(Lifetime::LONG); });
     py::class_<WeightCache>(m, "WeightCache").def(py::init<>());
 
     const py::call_guard<py::gil_scoped_release> unlocked;

@@ -41,13 +41,25 @@ inline std::uint64_t hash_of(const Floats& weight) {
 }
 
 template <class Method>
-std::shared_ptr<const WeightCache::Packed> packed_weights(const Method& method, const Convolution& p, WeightCache& cache) {
+std::shared_ptr<const WeightCache::Packed> packed_weights(const Method& method, const Convolution& p,
+                                                          WeightCache& cache) {
     const Floats& w = p.weight;
     const Geometry& g = p.geometry;
     std::int32_t gain;
     std::memcpy(&gain, &p.weight_gain, sizeof gain);
-    const WeightCache::Key key{reinterpret_cast<i64>(w.data), w.n, w.c, w.h, w.sn, w.sc, w.sh, w.sw,
-                               g.stride, g.dilation, g.transposed, method.points, L};
+    const WeightCache::Key key{reinterpret_cast<i64>(w.data),
+                               w.n,
+                               w.c,
+                               w.h,
+                               w.sn,
+                               w.sc,
+                               w.sh,
+                               w.sw,
+                               g.stride,
+                               g.dilation,
+                               g.transposed,
+                               method.points,
+                               L};
     const std::uint64_t hash = hash_of(w) ^ std::uint32_t(gain);
     const std::lock_guard<std::mutex> lock(cache.mutex);
     auto& form = cache.forms[key];

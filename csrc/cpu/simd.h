@@ -85,7 +85,9 @@ FF_BODY Vec shuffle(Vec a, Vec b, std::integer_sequence<int, I...>) {
 }
 
 template <class Pick>
-FF_BODY Vec shuffle(Vec a, Vec b) { return shuffle<Pick>(a, b, std::make_integer_sequence<int, L>()); }
+FF_BODY Vec shuffle(Vec a, Vec b) {
+    return shuffle<Pick>(a, b, std::make_integer_sequence<int, L>());
+}
 
 // The first or second half of a0 b0 a1 b1 ...
 template <int HALF>

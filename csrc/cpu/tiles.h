@@ -31,11 +31,15 @@ struct Tiling {
     i64 tiles() const { return i64(images) * rows * columns; }
     int padded_width() const { return round_up(width, L); }
 
+    // An odd vector joins the last panel, which is faster than one of its own.
+    int panels() const { return std::max(padded_width() / PANEL, 1); }
+    int panel_width(int panel) const { return panel + 1 < panels() ? PANEL : padded_width() - panel * PANEL; }
+
     // The packed weights are [point][panel][depth][the panel's columns].
     i64 weights_per_point() const { return i64(depth) * padded_width() + 16; }
     i64 packed_at(i64 k, int column) const {
-        const int first = column / PANEL * PANEL;
-        return i64(first) * depth + k * std::min(PANEL, padded_width() - first) + column - first;
+        const int panel = std::min(column / PANEL, panels() - 1);
+        return i64(panel) * PANEL * (depth - 1) + k * panel_width(panel) + column;
     }
 
     // Calls work(run, index of its first tile) for the runs that make up `range`.

@@ -45,8 +45,11 @@ inline void upfirdn(const Upfirdn<float>& p) {
 class RowFilter {
 public:
     explicit RowFilter(const Upfirdn<float>& p)
-        : p_(p), taps_(taps_of(p.filter)), phases_(std::min(p.up_x, p.out.w)),
-          outputs_(round_up(ceil_div(p.out.w, p.up_x), L)), first_(floor_div(-p.pad_x, p.up_x)),
+        : p_(p),
+          taps_(taps_of(p.filter)),
+          phases_(std::min(p.up_x, p.out.w)),
+          outputs_(round_up(ceil_div(p.out.w, p.up_x), L)),
+          first_(floor_div(-p.pad_x, p.up_x)),
           strand_(round_up(outputs_ + ceil_div(p.filter.w, p.up_x) / p.down_x + 2, L)),
           ring_(ceil_div(p.filter.h, p.up_y)) {
         for (int phase = 0; phase < int(phases_.size()); ++phase)
@@ -98,7 +101,8 @@ private:
         if (down == 2) {
             if (x < end && (x - first_) % 2) one();
             for (; x < end; x += 2 * L) {
-                const Vec a = Lanes(end - x).load(row + x), b = x + L < end ? Lanes(end - x - L).load(row + x + L) : Vec{};
+                const Vec a = Lanes(end - x).load(row + x),
+                          b = x + L < end ? Lanes(end - x - L).load(row + x + L) : Vec{};
                 const Lanes lanes((end - x + 1) / 2);
                 lanes.store(strands + (x - first_) / 2, shuffle<Unzip<0>>(a, b));
                 lanes.store(strands + strand_ + (x - first_) / 2, shuffle<Unzip<1>>(a, b));

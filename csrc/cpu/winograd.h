@@ -13,7 +13,7 @@ struct Scheme {
     int step = 0;  // between the inputs of neighbouring tiles
 };
 
-// M outputs of a correlation with R taps, by evaluating polynomials at 0, 1, -1, 2, -2 and infinity.
+// M outputs of a correlation with R taps, by evaluating polynomials at 0, ±1, ±2 and infinity.
 template <int M, int R>
 constexpr auto toom_cook() {
     constexpr int P = M + R - 1;
@@ -55,9 +55,11 @@ constexpr auto by_phases() {
     return s;
 }
 
-template <int M> inline constexpr auto SAME = toom_cook<M, 3>();
-template <int M> inline constexpr auto DOWN = by_phases<M, false>();
-template <int M> inline constexpr auto UP = by_phases<M, true>();
+// Larger tiles save multiplications, but their transforms and weights overflow the cache and give the gain back.
+inline constexpr auto LARGE = toom_cook<4, 3>();
+inline constexpr auto SMALL = toom_cook<2, 3>();
+inline constexpr auto DOWN = by_phases<2, false>();
+inline constexpr auto UP = by_phases<2, true>();
 
 // y = matrix * x, or its transpose. Unrolled over a constant matrix, the zeros and ones cost nothing.
 template <bool TRANSPOSE, int A, int B, int TO, int FROM>
@@ -116,7 +118,8 @@ public:
         before_input_ = UPWARD ? 1 : g.transposed ? 2 - g.padding : g.padding;
         before_output_ = UPWARD ? g.padding : 0;
         flip_ = g.transposed && !UPWARD;
-        images = p.x.n, rows = ceil_div(p.out.h + before_output_, OUT), columns = ceil_div(p.out.w + before_output_, OUT);
+        images = p.x.n, rows = ceil_div(p.out.h + before_output_, OUT),
+        columns = ceil_div(p.out.w + before_output_, OUT);
         points = P * P, depth = p.x.c, width = p.out.c;
     }
 
@@ -148,7 +151,8 @@ public:
                         float* target = out.at(run.n, top + y, left, c);
                         FF_UNROLL
                         for (int x = 0; x < OUT; ++x)
-                            if (inside(left + x, out.w)) lanes.store(target + x * out.sw, tail(row[x], top + y, left + x));
+                            if (inside(left + x, out.w))
+                                lanes.store(target + x * out.sw, tail(row[x], top + y, left + x));
                     });
             }
         }
@@ -199,9 +203,9 @@ private:
     // Calls work(o, k, count) for each input channel and each vector of `count` output channels.
     template <class Work>
     void for_each_filter(Work&& work) const {
-        for_each(ceil_div(width, PANEL), threads_for(weights_per_point() * points), [&](i64 panel, int) {
+        for_each(panels(), threads_for(weights_per_point() * points), [&](i64 panel, int) {
             for (int k = 0; k < depth; ++k)
-                for (int o = int(panel) * PANEL; o < std::min<i64>((panel + 1) * PANEL, width); o += L)
+                for (int o = int(panel) * PANEL; o < panel * PANEL + panel_width(int(panel)); o += L)
                     work(o, k, std::min(L, width - o));
         });
     }

@@ -67,12 +67,19 @@ class Generator(nn.Module):
         return torch.lerp(known, rgb[:, :, :height, :width].to(known.dtype), hole)
 
     def _encode(self, x: Tensor, keep: Tensor, guide: Tensor | None) -> list[Tensor]:
-        x = F.pixel_unshuffle(torch.cat([keep - 0.5, x], 1), self.config.patch)
-        if guide is None:  # an absent guide embeds as zeros
-            weight = self.stem.weight[:, : x.shape[1]]
-            x = ops.conv2d(x, weight, weight_gain=self.stem.gain, bias=self.stem.bias, act=LRELU)
-        else:
-            x = self.stem(ops.cat([x, self.embed(guide)]))
+        # The stem's first inputs are the pixels of a patch, which a strided convolution reads where they lie.
+        patch, stem = self.config.patch, self.stem
+        pixels, guided = stem.weight.split([4 * patch**2, self.embed.channels], 1)
+        x = ops.conv2d(
+            torch.cat([keep - 0.5, x], 1),
+            pixels.view(-1, 4, patch, patch),
+            stride=patch,
+            padding=0,
+            weight_gain=stem.gain,
+            bias=stem.bias,
+            add=None if guide is None else ops.conv2d(self.embed(guide), guided, weight_gain=stem.gain),
+            act=LRELU,
+        )
         skips = []
         for level, block in enumerate(self.encoder):
             x = block(x)

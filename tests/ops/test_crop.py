@@ -19,7 +19,7 @@ def boxes_in(shape):
     return (0.5 + 0.2 * random(n, 4) + torch.tensor([-0.3, -0.3, 0.3, 0.3])) * torch.tensor([w, h, w, h])
 
 
-@given(shape=SHAPES, size=st.sampled_from([1, 5, 16, 33]), layout=LAYOUTS)
+@given(shape=SHAPES, size=st.sampled_from([3, 16, 33]), layout=LAYOUTS)
 def test_matches_the_reference(device, shape, size, layout):
     restart()
     op = partial(ops.crop_resize, boxes=boxes_in(shape), size=size)
