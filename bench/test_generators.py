@@ -83,6 +83,6 @@ def test_peak_memory(preset, note):
     (total, packed), (eager, none) = results
     assert packed > 0 == none
     note(
-        f"{preset}: peak activations {total - packed:.0f} MB, eager {eager:.0f} MB, share {(total - packed) / eager:.2f}; "
-        f"packed weights {packed:.0f} MB"
+        f"{preset}: peak activations {total - packed:.0f} MB, eager {eager:.0f} MB, "
+        f"share {(total - packed) / eager:.2f}; packed weights {packed:.0f} MB"
     )

@@ -13,9 +13,10 @@ ROOT = Path(__file__).parents[1]
 
 UNDER_THE_SANITIZER = """
 import importlib.util, sys
-import hypothesis, pytest, torch, fastfill
+import pytest, torch, fastfill
 spec = importlib.util.spec_from_file_location("fastfill._cpu", sys.argv[1])
 fastfill._cpu = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+spec.loader.exec_module(fastfill._cpu)
 sys.exit(pytest.main(sys.argv[2:]))
 """
 
@@ -37,7 +38,7 @@ def test_a_failed_build_does_not_fail_the_install(tmp_path):
 def test_the_ops_under_address_sanitizer(tmp_path):
     build = runpy.run_path(str(ROOT / "csrc/compile.py"))
     module = build["run"](build["cpu_steps"](sanitize=True), tmp_path)
-    assert b"__asan_report_load16" in module.read_bytes() or b"__asan_report_load_n" in module.read_bytes()
+    assert b"__asan_store16" in module.read_bytes() or b"__asan_storeN" in module.read_bytes()
     preload = [
         subprocess.check_output([*build["compiler"](), f"-print-file-name={name}"], text=True).strip()
         for name in ("libasan.so", "libstdc++.so")

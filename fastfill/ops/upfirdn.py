@@ -62,7 +62,7 @@ def downsample2d(x: Tensor) -> Tensor:
 
 
 def binomial(x: Tensor) -> Tensor:
-    """[1, 3, 3, 1] / 8 for filtering `x`. Off the CPU it is computed in place: a copy from the host would synchronise."""
+    """[1, 3, 3, 1] / 8 for filtering `x`. A GPU computes it, because a copy from the host would synchronise."""
     if x.is_cpu:
         return torch.tensor([0.125, 0.375, 0.375, 0.125], dtype=epilogue.sum_dtype(x))
     return 0.5 - torch.linspace(-0.375, 0.375, 4, dtype=epilogue.sum_dtype(x), device=x.device).abs()
