@@ -110,6 +110,7 @@ def convolve(
     add, skip = (layout.pixels(t, x.dtype) for t in tail[3:5])
     out = layout.empty((x.shape[0], weight.shape[0], *size), x)
     unit, floats = layout.unit(out, add, skip), x.new_empty(0, dtype=torch.float32)
+    tile = tile.within_registers(x.dtype, unit == VECTOR)
 
     phases, *walk = (stride, 1, -dilation, padding) if transposed else (1, stride, dilation, -padding)
     row_tiles = triton.cdiv(triton.cdiv(size[0], phases) * triton.cdiv(size[1], phases), tile.rows)

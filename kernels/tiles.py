@@ -17,6 +17,12 @@ class Tile(NamedTuple):
     def __str__(self) -> str:
         return f"Triton {self.rows}x{self.columns}"
 
+    def within_registers(self, dtype: torch.dtype, aligned: bool) -> "Tile":
+        """A convolution's tile, narrowed where fp32 operands or an address for each output would make it spill."""
+        if precision(dtype) == "tf32x3":
+            return self._replace(columns=32, warps=self.rows // 16)
+        return self if aligned and dtype.itemsize == 2 else self._replace(columns=min(self.columns, 64))
+
 
 # Pixels by output channels.
 CONVOLUTION = (Tile(128, 128, 8, 3), Tile(128, 64, 8, 3), Tile(128, 32, 4, 3), Tile(64, 32, 4, 4))
@@ -44,4 +50,5 @@ def depth(dtype: torch.dtype) -> int:
 
 def precision(dtype: torch.dtype) -> str:
     """How tensor cores multiply fp32: as TF32 where PyTorch lets cuDNN do so, and otherwise as three such products."""
-    return "tf32x3" if dtype == torch.float32 and torch.backends.cudnn.conv.fp32_precision != "tf32" else "tf32"
+    allowed = torch.backends.cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
+    return "tf32x3" if dtype == torch.float32 and not allowed else "tf32"

@@ -5,16 +5,23 @@
 namespace fastfill::cuda {
 namespace {
 
+// A thread takes several rows, which share its indexing and keep several loads in flight.
 template <class T, int N>
 struct Pointwise {
+    static constexpr int H = 4;
     View<T> x, out;
     Epilogue<T> epilogue;
 
-    FF_BODY void operator()(int n, int row, int column, int vector) const {
+    FF_BODY void operator()(int n, int band, int column, int vector) const {
         const Lanes<N> lanes;
-        const int c = vector * N;
-        const auto v = lanes.load(x.at(n, row, column, c));
-        lanes.store(out.at(n, row, column, c), Tail<T, Lanes<N>>(epilogue, lanes, n, c)(v, row, column));
+        const int top = band * H, c = vector * N;
+        typename Lanes<N>::V values[H];
+        FF_UNROLL
+        for (int i = 0; i < H; ++i) values[i] = lanes.load_if(top + i < x.h, x.at(n, top, column, c) + i * x.sh);
+        const Tail<T, Lanes<N>> tail(epilogue, lanes, n, c);
+        FF_UNROLL
+        for (int i = 0; i < H; ++i)
+            if (top + i < x.h) lanes.store(out.at(n, top, column, c) + i * out.sh, tail(values[i], top + i, column));
     }
 };
 
@@ -52,6 +59,48 @@ struct Patch {
     }
 };
 
+// The separable blur of four taps, down a strip of two columns. Arithmetic would bound a `Patch` before memory does,
+// and this takes half as much: each row is filtered across once, then added to the four outputs that it reaches.
+template <class T, int N>
+struct Strip {
+    static constexpr int W = 2;
+    Upfirdn<T> p;
+    int rows;
+
+    FF_BODY void operator()(int n, int strip, int pair, int vector) const {
+        using L = Lanes<N>;
+        using V = typename L::V;
+        const L lanes;
+        const int x0 = pair * W, c = vector * N, left = x0 - p.pad_x;
+        const int first = strip * rows, end = first + rows < p.out.h ? first + rows : p.out.h;
+        V across[4], down[4], partial[W][3] = {};
+        FF_UNROLL
+        for (int i = 0; i < 4; ++i) {
+            const float tap = p.filter.data[(p.filter.flip ? i : 3 - i) * p.filter.sw];
+            across[i] = L::splat(tap), down[i] = L::splat(tap * p.filter.gain);
+        }
+        const Tail<T, L> tail(p.epilogue, lanes, n, c);
+        const T* row = p.x.at(n, first - p.pad_y, left, c);
+        for (int y = first - 3; y < end; ++y, row += p.x.sh) {  // this row of input completes row y of the output
+            V v[W + 3];
+            FF_UNROLL
+            for (int s = 0; s < W + 3; ++s)
+                v[s] = lanes.load_if(inside(y + 3 - p.pad_y, p.x.h) & inside(left + s, p.x.w), row + s * p.x.sw);
+            FF_UNROLL
+            for (int j = 0; j < W; ++j) {
+                if (inside(y + 5 - p.pad_y, p.x.h) & inside(left + j, p.x.w))
+                    lanes.prefetch(row + 2 * p.x.sh + j * p.x.sw);
+                const V h = across[0] * v[j] + across[1] * v[j + 1] + across[2] * v[j + 2] + across[3] * v[j + 3];
+                const V sum = partial[j][2] + down[3] * h;
+                partial[j][2] = partial[j][1] + down[2] * h;
+                partial[j][1] = partial[j][0] + down[1] * h;
+                partial[j][0] = down[0] * h;
+                if (y >= first && x0 + j < p.out.w) lanes.store(p.out.at(n, y, x0 + j, c), tail(sum, y, x0 + j));
+            }
+        }
+    }
+};
+
 // Whether each pixel of `v`, if it is there, is a whole number of aligned vectors of `lanes`.
 template <class T>
 bool vectors(const View<T>& v, int lanes) {
@@ -61,12 +110,20 @@ bool vectors(const View<T>& v, int lanes) {
 
 template <class T>
 bool vectors(const View<T>& x, const View<T>& out, const Epilogue<T>& e) {
-    return [](const auto&... v) { return (vectors(v, WIDEST<T>) && ...); }(x, out, e.scale, e.bias, e.map, e.add, e.skip);
+    return
+        [](const auto&... v) { return (vectors(v, WIDEST<T>) && ...); }(x, out, e.scale, e.bias, e.map, e.add, e.skip);
 }
 
 template <class T>
 Range over(const View<T>& out, int lanes) {
     return {out.n, out.c / lanes, out.h, out.w, out.sc != 1};
+}
+
+template <class T, int N>
+void each_element(View<T> x, View<T> out, const Epilogue<T>& epilogue, Stream stream) {
+    Range range = over(out, N);
+    range.h = ceil_div(range.h, Pointwise<T, N>::H);
+    launch(range, Pointwise<T, N>{x, out, epilogue}, stream);
 }
 
 template <class T, int N, int UP, int DOWN>
@@ -80,7 +137,17 @@ bool patches(const Upfirdn<T>& p, Stream stream) {
 }
 
 template <class T, int N>
+void strips(const Upfirdn<T>& p, Stream stream) {
+    // Tall strips read fewer rows twice; a small image needs short ones to give the card enough threads.
+    const int rows = int(std::clamp<i64>(p.out.size() / N >> 17, 2, 16));
+    Range range = over(p.out, N);
+    range.h = ceil_div(range.h, rows), range.w = ceil_div(range.w, Strip<T, N>::W);
+    launch(range, Strip<T, N>{p, rows}, stream);
+}
+
+template <class T, int N>
 void filter(const Upfirdn<T>& p, float* taps, Stream stream) {
+    if (p.filter.separable && p.resamples(1, 1)) return strips<T, N>(p, stream);
     if (patches<T, N, 1, 1>(p, stream) || patches<T, N, 2, 1>(p, stream) || patches<T, N, 1, 2>(p, stream)) return;
     launch({1, 1, p.filter.h, p.filter.w, true}, Taps{p.filter, taps}, stream);
     launch(over(p.out, N), Pixel<T, N>{p, taps}, stream);
@@ -95,10 +162,7 @@ void resample(View<In> in, View<Out> out, const Bands& bands, bool across, bool 
 
 template <class T>
 void Kernels<T>::pointwise(View<T> x, View<T> out, const Epilogue<T>& epilogue, Stream stream) {
-    if (vectors(x, out, epilogue))
-        launch(over(out, WIDEST<T>), Pointwise<T, WIDEST<T>>{x, out, epilogue}, stream);
-    else
-        launch(over(out, 1), Pointwise<T, 1>{x, out, epilogue}, stream);
+    (vectors(x, out, epilogue) ? each_element<T, WIDEST<T>> : each_element<T, 1>)(x, out, epilogue, stream);
 }
 
 template <class T>

@@ -6,8 +6,12 @@
 
 namespace fastfill::cuda {
 
-struct Half { std::uint16_t bits; };
-struct BFloat { std::uint16_t bits; };
+struct Half {
+    std::uint16_t bits;
+};
+struct BFloat {
+    std::uint16_t bits;
+};
 
 struct Stream {
     int device;

@@ -40,7 +40,8 @@ void enqueue(dim3 grid, Range range, Body body, Stream stream) {
     void* arguments[] = {&range, &body};
     cudaError_t status = cudaSetDevice(stream.device);  // this module's runtime is not PyTorch's
     if (status == cudaSuccess)
-        status = cudaLaunchKernel(kernel<Body>, grid, THREADS, arguments, 0, reinterpret_cast<cudaStream_t>(stream.handle));
+        status =
+            cudaLaunchKernel(kernel<Body>, grid, THREADS, arguments, 0, reinterpret_cast<cudaStream_t>(stream.handle));
     if (status != cudaSuccess) throw std::runtime_error(cudaGetErrorString(status));
 }
 #else

@@ -68,15 +68,20 @@ i64 crop_scratch(int height, int width, int size) {
 }
 
 // Writes `patches` or, in the adjoint, `image`.
-void crop(Tensor image, Tensor boxes, Tensor patches, Tensor between, Tensor scratch, bool adjoint, std::uintptr_t handle) {
+void crop(Tensor image, Tensor boxes, Tensor patches, Tensor between, Tensor scratch, bool adjoint,
+          std::uintptr_t handle) {
     typed(image, handle, [&](auto elements, auto floats, Stream stream) {
         using T = typename decltype(elements)::Element;
         const auto [n, c, h, w] = image.shape;
         const i64 size = patches.shape[2];
         floats("boxes", boxes);
         const View<float> corners = checked_boxes(boxes, DEVICE, image.shape, size);
-        Crop<T> p{elements("image", image), elements("patches", patches.shaped("patches", {n, c, size, size})), corners,
-                  floats("between", between.shaped("between", {n, c, size, w})), Bands(n, h, size), Bands(n, w, size)};
+        Crop<T> p{elements("image", image),
+                  elements("patches", patches.shaped("patches", {n, c, size, size})),
+                  corners,
+                  floats("between", between.shaped("between", {n, c, size, w})),
+                  Bands(n, h, size),
+                  Bands(n, w, size)};
         p.columns.place(p.rows.place(room(floats, scratch, n * crop_scratch(h, w, size))));
         Kernels<T>::crop(p, adjoint, stream);
     });

@@ -78,10 +78,13 @@ def describe(compiled):
         cubin.write(compiled.asm["cubin"])
         cubin.flush()
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
+        # ptxas sometimes reserves a stack that it never touches, so a stack alone is not yet a spill.
+        command = [triton.knobs.nvidia.nvdisasm.path, "-c", cubin.name]
+        code = "" if "STACK:0 " in usage else subprocess.check_output(command, text=True)
     ptx = compiled.asm["ptx"]
     return {
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
-        "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
+        "spilled": len(re.findall(r"\b(STL|LDL)\b", code)),
         "shared": compiled.metadata.shared,
         "instructions": [name for name in ("wgmma", "mma.sync", "cp.async.cg") if name in ptx],
     }

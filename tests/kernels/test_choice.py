@@ -144,15 +144,22 @@ def test_every_real_kernel_passes_its_trial(where, card, dtype):
     assert torch.equal(torch.get_rng_state(), state)
 
 
-def test_compiles_as_one_graph_under_autocast(where):
+UNTRACEABLE = pytest.mark.xfail(strict=True, reason="crop_adjoint's reference cannot run on fake tensors")
+
+
+@pytest.mark.parametrize("cropped", [False, pytest.param(True, marks=UNTRACEABLE)])
+def test_compiles_as_one_graph_under_autocast(where, card, cropped):
     def layers(x, weight, styles):
         with torch.autocast(where, torch.float16):
             y = ops.modulated_conv2d(x, weight, styles, up=2)
-            return ops.cat([ops.downsample2d(y), x.half()]).float().square().mean()
+            other = ops.crop_resize(y, boxes, 4) if cropped else x.half()
+            return ops.cat([ops.downsample2d(y), other]).float().square().mean()
 
     inputs = [t.to(where).requires_grad_() for t in randoms(x=(1, 8, 4, 4), w=(8, 8, 3, 3), s=(1, 8)).values()]
+    boxes = torch.tensor([[1.0, 0, 7, 6]], device=where)
     compiled = torch.compile(layers, fullgraph=True, backend="inductor" if where == "cuda" else "aot_eager")
     for actual, expected in zip(
         *(torch.autograd.grad(99 * f(*inputs), inputs) for f in (compiled, layers)), strict=True
     ):
         assert_close(actual, expected, torch.float16)
+    assert not card.findings.dropped

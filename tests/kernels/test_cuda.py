@@ -19,6 +19,8 @@ FORMS = {
 }
 FILTERS = {
     "blur": ((4,), 1, 1, [1, 1, 1, 1]),
+    "cropped blur": ((4,), 1, 1, [5, -1, -2, 5]),
+    "2-D blur": ((4, 4), 1, 1, [2, 2, 0, 3]),
     "up": ((4,), 2, 1, [2, 1, 2, 1]),
     "up from an odd pad": ((4, 4), 2, 1, [3, 0, -1, 4]),
     "down": ((4, 4), 1, 2, [1, 2, -1, 3]),
@@ -66,6 +68,11 @@ def test_the_crop_and_its_adjoint(where, height, width, size, dtype):
     boxes = torch.tensor([[0, 0, 1, 1], [0.3, 0.1, 0.55, 0.9], [0.7, 0.5, 0.2, 0.5], [-1, 0.9, 2, 3]])
     op = partial(ops.crop_resize, boxes=boxes * torch.tensor([width, height] * 2), size=size)
     assert_matches(op, randoms(x=(4, 2, height, width)), where, dtype, 2)
+
+
+def test_a_blur_in_tall_strips(where):
+    op = partial(ops.upfirdn2d, f=torch.tensor([1, 2, 3, 4]) / 8, padding=2)
+    assert_matches(op, randoms(x=(1, 3, 501, 460)), where, torch.float32, 0, torch.Tensor.contiguous)
 
 
 def test_more_images_than_a_grid_has_rows(where):

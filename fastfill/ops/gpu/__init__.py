@@ -63,7 +63,7 @@ def _convolve_shortlist(x: Tensor, weight: Tensor, _: Any, transposed: bool, str
 
 def _unit_output(x: Tensor, weight: Tensor, styles: Any, transposed: bool, *rest: Any) -> tuple[Any, ...]:
     """A gain that keeps the convolution from drowning the epilogue's terms, and a scale like a demodulation's."""
-    gain, scale = (x.shape[1] * weight[0, 0].numel()) ** -0.5, None if rest[5] is None else rest[5].abs() + 0.5
+    gain, scale = (x.shape[1] * weight[0, 0].numel()) ** -0.5, None if rest[5] is None else rest[5].sigmoid() + 0.5
     return x, weight, styles, transposed, *rest[:4], gain, scale, *rest[6:]
 
 
@@ -102,7 +102,12 @@ def _stored_clamp(dy: Tensor, y: Tensor, *rest: Any) -> tuple[Any, ...]:
 
 
 pointwise: Choice = Choice(_pointwise.pointwise, {"CUDA": cuda.pointwise})
-upfirdn = Choice(_upfirdn.upfirdn, {"CUDA": cuda.upfirdn}, whole=[1])
+upfirdn = Choice(
+    _upfirdn.upfirdn,
+    {"CUDA": cuda.upfirdn},
+    whole=[1],
+    adapt=lambda x, f, *rest: (x, f / f.norm(), *rest[:4], 1.0, *rest[5:]),
+)
 crop = Choice(_crop.crop, {"CUDA": cuda.crop}, adapt=_with_boxes(lambda x, size: x.shape[2:]))
 crop_adjoint = Choice(
     _crop.crop_adjoint, {"CUDA": cuda.crop_adjoint}, sizes=[2, 3], adapt=_with_boxes(lambda g, *sides: sides)
@@ -148,7 +153,7 @@ def status() -> dict[str, str]:
         "CUDA kernels": native,
         "Triton kernels": f"Triton {version}" if version else "missing, so cuDNN and PyTorch run; pip install triton",
     }
-    for index in range(torch.cuda.device_count()):
+    for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
         findings = card.card_for(torch.device("cuda", index)).findings
         report[f"cuda:{index} tuning"] = f"{len(findings.rankings)} shapes in {findings.path}; delete it to start again"
         report |= {f"cuda:{index} {name}": f"dropped: {reason}" for name, reason in findings.dropped.items()}

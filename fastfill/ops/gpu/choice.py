@@ -164,7 +164,7 @@ def _compare(results: Any, expected: Any, tolerance: float) -> None:
     for result, wanted in pairs:
         if result.shape != wanted.shape:
             raise Disagreement(f"its result is {list(result.shape)}, not {list(wanted.shape)}")
-        # The floor is for a result of a few values, which may all happen to be small sums of larger terms.
-        error = ((result - wanted).abs().max() / wanted.abs().max().clamp(min=1)).item() if wanted.numel() else 0
+        # Rounding goes by the size of the terms, which reach about 4, even where a result is clamped or small.
+        error = ((result - wanted).abs().max() / wanted.abs().max().clamp(min=4)).item() if wanted.numel() else 0
         if not error <= tolerance:
             raise Disagreement(f"its result is {error:.1%} away from the reference")
