@@ -54,7 +54,8 @@ inline Shape upfirdn_shape(Shape shape, const Filter& filter, std::array<int, 2>
 }
 
 inline View<float> checked_boxes(const Tensor& boxes, int device, const Shape& image, i64 size) {
-    expect(size > 0 && size < 1 << 16 && image[2] > 0 && image[3] > 0, "sizes must be positive, and a patch's under 2^16");
+    expect(size > 0 && size < 1 << 16 && image[2] > 0 && image[3] > 0,
+           "sizes must be positive, and a patch's under 2^16");
     boxes.shaped("boxes", {1, 1, image[0], 4});
     return image[0] ? boxes.of("boxes", device, Managed::FLOAT, 32).view<float>() : View<float>{};
 }
