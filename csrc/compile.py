@@ -53,7 +53,9 @@ def cpu_steps(sanitize: bool = False) -> list[Step]:
     mac = sys.platform == "darwin"  # where OpenMP's runtime is the one that PyTorch has loaded
     common = [*compiler(), *(["-Xpreprocessor"] if mac else []), "-fopenmp", *(["-fsanitize=address"] * sanitize)]
     build = [*common, "-c", "-std=c++17", "-fPIC", "-fvisibility=hidden", "-Wall"]
-    kernels = [*build, "-O1" if sanitize else "-O2", "-ffp-contract=fast", "-fno-math-errno"]
+    # Checks as calls compile several times faster than inline ones.
+    checked = ["-O1", "--param=asan-instrumentation-with-call-threshold=0", "-fno-sanitize-address-use-after-scope"]
+    kernels = [*build, *(checked if sanitize else ["-O2"]), "-ffp-contract=fast", "-fno-math-errno"]
     plumbing = [*build, "-O0" if sanitize else "-O2", *includes(), *(["-DFASTFILL_AVX"] * wide)]
     objects = [Step(f"{name}.o", [SOURCES / f"cpu/{name}.cpp"], plumbing) for name in ("module", "memory")]
     objects += [

@@ -88,7 +88,9 @@ def conv2d(
     tail = epilogue.arguments(x, (n, o, *size), None, noise, bias, add, skip, act)[1:]
     if up == 2:
         full = [2 * h + k - 2, 2 * w + k - 2]
-        x = convolve(x, weight.transpose(0, 1), styles, True, 2, 1, 0, full, weight_gain, *NO_EPILOGUE)
+        # The scale is cheapest after the filter, but until it is applied the sums may not fit fp16.
+        early, scale = (scale, None) if x.dtype == torch.float16 else (None, scale)
+        x = convolve(x, weight.transpose(0, 1), styles, True, 2, 1, 0, full, weight_gain, early, *NO_EPILOGUE[1:])
         return finish(upfirdn, x, binomial(x), _ONE, _ONE, [(5 - k) // 2] * 4, False, 4.0, scale, *tail)
     if down == 2:
         # A 1x1 kernel reads every second filtered sample, so only those are computed.
@@ -110,7 +112,7 @@ def _power(styles: Tensor | None, x: Tensor) -> Tensor:
 @primitive()
 def demodulation(weight: Tensor, power: Tensor, weight_gain: float) -> Tensor:
     """d [N, O, 1, 1], from the mean square [N, I, 1, 1] of the styles."""
-    energy = torch.linalg.vecdot(*[weight.flatten(2).to(sum_dtype(weight))] * 2)
+    energy = weight.to(sum_dtype(weight)).square().sum((2, 3))
     variance = (power.flatten(1)[:, None] * energy).sum(2)  # not a matmul, which autocast would narrow
     return (variance * weight_gain**2 + 1e-8).rsqrt()[:, :, None, None]
 

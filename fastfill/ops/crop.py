@@ -100,3 +100,8 @@ def _save(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
 
 crop.differentiate(_save, lambda ctx, dy: (crop_adjoint(dy, *ctx.saved_tensors, *ctx.size), None, None))
 crop_adjoint.differentiate(_save, lambda ctx, dy: (crop(dy, *ctx.saved_tensors, ctx.size[0]), None, None, None))
+
+# `torch.func` does not run on the fake tensors that `torch.compile` traces with.
+torch.library.register_fake(
+    crop_adjoint.qualified, lambda g, _, height, width: g.new_empty(*g.shape[:2], height, width), allow_override=True
+)

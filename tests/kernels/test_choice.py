@@ -144,10 +144,7 @@ def test_every_real_kernel_passes_its_trial(where, card, dtype):
     assert torch.equal(torch.get_rng_state(), state)
 
 
-UNTRACEABLE = pytest.mark.xfail(strict=True, reason="crop_adjoint's reference cannot run on fake tensors")
-
-
-@pytest.mark.parametrize("cropped", [False, pytest.param(True, marks=UNTRACEABLE)])
+@pytest.mark.parametrize("cropped", [False, True])
 def test_compiles_as_one_graph_under_autocast(where, card, cropped):
     def layers(x, weight, styles):
         with torch.autocast(where, torch.float16):

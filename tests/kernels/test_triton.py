@@ -113,3 +113,14 @@ def test_only_frozen_weights_are_packed_once(where):
     layout.freeze([weight])
     assert layout.packed(weight[:, :2], 2.0, torch.float16) is layout.packed(weight[:, :2], 2.0, torch.float16)
     assert layout.packed(weight, 3.0, torch.float16).unique().item() == 6
+
+
+@pytest.mark.parametrize("kernel", ["ours", "cuDNN"])
+def test_upsampling_demodulates_before_it_rounds_to_fp16(where, force, kernel):
+    force(kernel)
+    t = randoms(x=(1, 16, 4, 4), weight=(8, 16, 3, 3), styles=(1, 16))
+    x, weight, styles = (100 * t["x"]).half(), 100 * t["weight"], 10 * t["styles"]
+    with ops.use_backend("reference"):
+        expected = ops.modulated_conv2d(x.float(), weight, styles, up=2)
+    actual = ops.modulated_conv2d(x.to(where), weight.to(where), styles.to(where), up=2)
+    torch.testing.assert_close(actual.float().cpu(), expected, rtol=0, atol=0.005 * expected.abs().max().item())
