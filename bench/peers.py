@@ -25,25 +25,22 @@ def onnx_runtime(model: bytes, inputs: Sequence[Tensor]) -> Callable[[], Any]:
     return lambda: session.run(None, feed)[0]
 
 
-def openvino(model: bytes, inputs: Sequence[Tensor], channels_last: bool = False) -> Callable[[], Any]:
-    """With `channels_last`, the first input and the output are NHWC, which spares a single layer two transpositions."""
+def openvino(model: bytes, inputs: Sequence[Tensor]) -> Callable[[], Any]:
+    """The first input and the output are NHWC in memory, which spares a single layer two transpositions."""
     import openvino as ov
 
-    core, arrays = ov.Core(), [t.contiguous().numpy() for t in inputs]
+    core, arrays = ov.Core(), [t.contiguous().numpy() for t in (inputs[0].permute(0, 2, 3, 1), *inputs[1:])]
     steps = ov.preprocess.PrePostProcessor(core.read_model(model))
-    if channels_last:
-        for end in (steps.input(0), steps.output(0)):
-            end.tensor().set_layout(ov.Layout("NHWC"))
-            end.model().set_layout(ov.Layout("NCHW"))
-        arrays[0] = inputs[0].permute(0, 2, 3, 1).contiguous().numpy()
+    for end in (steps.input(0), steps.output(0)):
+        end.tensor().set_layout(ov.Layout("NHWC"))
+        end.model().set_layout(ov.Layout("NCHW"))
     settings = {
         "INFERENCE_NUM_THREADS": torch.get_num_threads(),
         "PERFORMANCE_HINT": "LATENCY",
         "INFERENCE_PRECISION_HINT": "f32",
     }
     request = core.compile_model(steps.build(), "CPU", settings).create_infer_request()
-    order = (0, 3, 1, 2) if channels_last else (0, 1, 2, 3)
-    return lambda: request.infer(arrays, share_inputs=True, share_outputs=True)[0].transpose(order)
+    return lambda: request.infer(arrays, share_inputs=True, share_outputs=True)[0].transpose(0, 3, 1, 2)
 
 
 def on(backend: str, function: Callable[..., Any], *inputs: Any, grad: bool = False) -> Callable[[], Any]:

@@ -44,19 +44,14 @@ def expected(preset):
     return peers.on("reference", module, *inputs)()
 
 
-@cache
-def exported(preset):
-    return peers.export(*problem(preset))
-
-
-@pytest.mark.parametrize("runner", ["fastfill", "eager", "(ONNX Runtime)", "(OpenVINO)"])
+@pytest.mark.parametrize("runner", ["fastfill", "eager", "(ONNX Runtime)"])
 @pytest.mark.parametrize("preset", GENERATORS)
 def test_time(timed, preset, runner):
     module, inputs = problem(preset)
     if runner in ("fastfill", "eager"):
         run = peers.on("fused" if runner == "fastfill" else "reference", module, *inputs)
     else:
-        run = (peers.openvino if "OpenVINO" in runner else peers.onnx_runtime)(exported(preset), inputs)
+        run = peers.onnx_runtime(peers.export(module, inputs), inputs)
     peers.check(timed("generator at 512x512", run), expected(preset))
 
 

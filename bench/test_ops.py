@@ -65,7 +65,7 @@ def test_modulated_convolution(timed, shape, runner):
     if runner == "ONNX Runtime":
         run = peers.onnx_runtime(exported(shape), (x, styles))
     elif runner == "OpenVINO":
-        run = peers.openvino(exported(shape), (x, styles), channels_last=True)
+        run = peers.openvino(exported(shape), (x, styles))
     else:
         run = peers.on(BACKENDS[runner], module, x, styles)
     peers.check(timed(table, run), peers.on("reference", module, x, styles)())

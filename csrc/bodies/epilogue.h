@@ -3,6 +3,7 @@
 // Bodies are written against a `Lanes` object, which stands for the next few channels of a pixel:
 //   Lanes::V                       their values in fp32, with + and *; V{} is zero
 //   lanes.load(p), store(p, v)     from and to adjacent elements, touching only channels that exist
+//   lanes.load_if(there, p)        zeros unless `there`
 //   Lanes::splat(s)                s in every lane
 //   Lanes::larger, smaller(a, b)   by lane; b where either is NaN
 #pragma once

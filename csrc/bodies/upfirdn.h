@@ -87,4 +87,38 @@ FF_BODY void upfirdn_patch(const Upfirdn<T>& p, const float* taps, Lanes lanes, 
     }
 }
 
+// W columns of `rows` output rows from (first, x0), for a separable filter of four taps with no resampling. This takes
+// half a patch's arithmetic: each row is filtered across once, then added to the four outputs that it reaches.
+// prefetch(y, x) is told which input pixels are being read.
+template <int W, class T, class Lanes, class Prefetch>
+FF_BODY void upfirdn_strip(const Upfirdn<T>& p, Lanes lanes, int n, int first, int rows, int x0, int c,
+                           const Prefetch& prefetch) {
+    using V = typename Lanes::V;
+    const int left = x0 - p.pad_x, end = first + rows < p.out.h ? first + rows : p.out.h;
+    V across[4], down[4], partial[W][3] = {};
+    FF_UNROLL
+    for (int i = 0; i < 4; ++i) {
+        const float tap = p.filter.data[(p.filter.flip ? i : 3 - i) * p.filter.sw];
+        across[i] = Lanes::splat(tap), down[i] = Lanes::splat(tap * p.filter.gain);
+    }
+    const Tail<T, Lanes> tail(p.epilogue, lanes, n, c);
+    const T* row = p.x.at(n, first - p.pad_y, left, c);
+    for (int y = first - 3; y < end; ++y, row += p.x.sh) {  // this row of input completes row y of the output
+        V v[W + 3];
+        FF_UNROLL
+        for (int s = 0; s < W + 3; ++s)
+            v[s] = lanes.load_if(inside(y + 3 - p.pad_y, p.x.h) & inside(left + s, p.x.w), row + s * p.x.sw);
+        FF_UNROLL
+        for (int j = 0; j < W; ++j) {
+            prefetch(y + 3 - p.pad_y, left + j);
+            const V h = across[0] * v[j] + across[1] * v[j + 1] + across[2] * v[j + 2] + across[3] * v[j + 3];
+            const V sum = partial[j][2] + down[3] * h;
+            partial[j][2] = partial[j][1] + down[2] * h;
+            partial[j][1] = partial[j][0] + down[1] * h;
+            partial[j][0] = down[0] * h;
+            if (y >= first && x0 + j < p.out.w) lanes.store(p.out.at(n, y, x0 + j, c), tail(sum, y, x0 + j));
+        }
+    }
+}
+
 }  // namespace fastfill

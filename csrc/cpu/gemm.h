@@ -39,7 +39,7 @@ __attribute__((noinline)) void multiply_block(const Product& p, const float* a, 
     const i64 a_stride = p.a_stride, b_stride = BLOCKED ? VECTORS * L : p.b_stride, c_stride = p.c_stride;
     const float* b = p.b;
     Vec sums[R][VECTORS] = {};
-    const auto step = [&]() __attribute__((always_inline)) {
+    const auto step = [&]() FF_INLINE {
         Vec row[VECTORS];
         FF_UNROLL
         for (int j = 0; j < VECTORS; ++j) row[j] = load(b + j * L);

@@ -7,6 +7,7 @@
 #include "fourier.h"
 #include "pointwise.h"
 #include "upfirdn.h"
+#include "upfirdn_planes.h"
 
 #define QUOTE(name) #name
 #define NAME(name) QUOTE(name)

@@ -11,6 +11,8 @@
 
 #include "kernels.h"
 
+#define FF_INLINE __attribute__((always_inline))  // for lambdas
+
 namespace fastfill::ISA {
 
 #if defined(__AVX512F__)
@@ -37,6 +39,7 @@ public:
     using V = Vec;
 
     FF_BODY static V splat(float s) { return ISA::splat(s); }
+    FF_BODY V load_if(bool there, const float* p) const { return __builtin_expect(there, 1) ? load(p) : V{}; }
 
 #if defined(__AVX512F__)
     FF_BODY explicit Lanes(i64 left) : mask_(left >= L ? 0xffff : (1u << left) - 1) {}

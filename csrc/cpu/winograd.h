@@ -91,7 +91,7 @@ FF_BODY void apply_twice(const float (&matrix)[A][B], Read&& read, Write&& write
         FF_UNROLL
         for (int y = 0; y < TO; ++y) half[y][x] = result[y];
     }
-    const auto finish = [&](int y) __attribute__((always_inline)) {
+    const auto finish = [&](int y) FF_INLINE {
         Vec row[TO];
         apply<TRANSPOSE>(matrix, half[y], row);
         write(y, row);
@@ -104,8 +104,6 @@ FF_BODY void apply_twice(const float (&matrix)[A][B], Read&& read, Write&& write
         for (int y = 0; y < TO; ++y) finish(y);
     }
 }
-
-#define FF_INLINE __attribute__((always_inline))
 
 template <const auto& S>
 class Winograd : public Tiling {

@@ -59,8 +59,6 @@ struct Patch {
     }
 };
 
-// The separable blur of four taps, down a strip of two columns. Arithmetic would bound a `Patch` before memory does,
-// and this takes half as much: each row is filtered across once, then added to the four outputs that it reaches.
 template <class T, int N>
 struct Strip {
     static constexpr int W = 2;
@@ -68,36 +66,11 @@ struct Strip {
     int rows;
 
     FF_BODY void operator()(int n, int strip, int pair, int vector) const {
-        using L = Lanes<N>;
-        using V = typename L::V;
-        const L lanes;
-        const int x0 = pair * W, c = vector * N, left = x0 - p.pad_x;
-        const int first = strip * rows, end = first + rows < p.out.h ? first + rows : p.out.h;
-        V across[4], down[4], partial[W][3] = {};
-        FF_UNROLL
-        for (int i = 0; i < 4; ++i) {
-            const float tap = p.filter.data[(p.filter.flip ? i : 3 - i) * p.filter.sw];
-            across[i] = L::splat(tap), down[i] = L::splat(tap * p.filter.gain);
-        }
-        const Tail<T, L> tail(p.epilogue, lanes, n, c);
-        const T* row = p.x.at(n, first - p.pad_y, left, c);
-        for (int y = first - 3; y < end; ++y, row += p.x.sh) {  // this row of input completes row y of the output
-            V v[W + 3];
-            FF_UNROLL
-            for (int s = 0; s < W + 3; ++s)
-                v[s] = lanes.load_if(inside(y + 3 - p.pad_y, p.x.h) & inside(left + s, p.x.w), row + s * p.x.sw);
-            FF_UNROLL
-            for (int j = 0; j < W; ++j) {
-                if (inside(y + 5 - p.pad_y, p.x.h) & inside(left + j, p.x.w))
-                    lanes.prefetch(row + 2 * p.x.sh + j * p.x.sw);
-                const V h = across[0] * v[j] + across[1] * v[j + 1] + across[2] * v[j + 2] + across[3] * v[j + 3];
-                const V sum = partial[j][2] + down[3] * h;
-                partial[j][2] = partial[j][1] + down[2] * h;
-                partial[j][1] = partial[j][0] + down[1] * h;
-                partial[j][0] = down[0] * h;
-                if (y >= first && x0 + j < p.out.w) lanes.store(p.out.at(n, y, x0 + j, c), tail(sum, y, x0 + j));
-            }
-        }
+        const Lanes<N> lanes;
+        const auto prefetch = [&](int y, int x) {
+            if (inside(y + 2, p.x.h) & inside(x, p.x.w)) lanes.prefetch(p.x.at(n, y + 2, x, vector * N));
+        };
+        upfirdn_strip<W>(p, lanes, n, strip * rows, rows, pair * W, vector * N, prefetch);
     }
 };
 

@@ -77,7 +77,7 @@ def upfirdn(
     *tail: Any,
 ) -> Tensor:
     planar, source = keeps_planes(x, tail), _first(x)
-    if f.ndim == 1 and len(f) > 4:  # a long separable filter is cheaper one axis at a time
+    if f.ndim == 1 and len(f) > 4 and not planar:  # a long separable filter is cheaper one axis at a time
         across = (up[0], 1), (down[0], 1), (*pad[:2], 0, 0)
         source = native.upfirdn(source, _lend(f[None]), *across, flip, 1.0, planar, _NO_EPILOGUE)
         f, up, down, pad = f[:, None], (1, up[1]), (1, down[1]), (0, 0, *pad[2:])
