@@ -18,6 +18,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from fastfill import cli
 from fastfill.models.file import load_model
+from fastfill.train import loop
 from fastfill.train.checkpoint import read_record
 from fastfill.train.trainer import Trainer
 
@@ -187,7 +188,7 @@ def test_a_changed_run_is_refused_and_a_longer_one_goes_on(train, finished, phot
 
 
 def test_fine_tuning_starts_from_the_run_and_names_what_does_not_fit(train, finished, tmp_path):
-    changes = {"generator": {}, "optimizer": {"rate": 0, "discriminator_rate": 0}, "discriminator": {"patch_width": 2}}
+    changes = {"optimizer": {"rate": 0, "discriminator_rate": 0}, "discriminator": {"patch_width": 2}}
     said = train(tmp_path / "a", "--init", finished(), "--batch", 2, "--images", 2, **changes)
     assert said.count("starts untrained") == 1
     assert "the patch discriminator starts untrained; these tensors do not match: head.right" in said
@@ -199,6 +200,16 @@ def test_fine_tuning_starts_from_the_run_and_names_what_does_not_fit(train, fini
     assert "resuming" in train(tmp_path / "a", "--init", finished(), "--batch", 2, "--images", 4, **changes)
     said = train(tmp_path / "b", "--init", finished() / "best.safetensors", generator={"code": 6}, status=1)
     assert "these tensors do not match: decoder.0.affine.style.weight" in said
+
+
+def test_fine_tuning_the_bundled_model_at_the_default_rates_keeps_its_quality(tiny, photos, tmp_path):
+    settings = {name: value for name, value in tiny().items() if name not in ("generator", "optimizer")}
+    assert loop.train([photos], tmp_path, settings | {"init": "bundled", "images": 32, "batch": 8, "save_every": 32})
+    bundled, tuned = load_model(), load_model(tmp_path / "model.safetensors")
+    assert (tuned.config.size, set(tuned.config.guides)) == (bundled.config.size, set(bundled.config.guides))
+    assert 0 < (tuned.stem.weight - bundled.stem.weight).abs().max() < 0.01
+    before, after = (line["validation/psnr"] for line in log(tmp_path) if "validation/psnr" in line)
+    assert after > before - 0.5
 
 
 def test_plain_photos_train_without_object_terms_and_a_broken_one_is_skipped(train, photos, tmp_path, caplog):
