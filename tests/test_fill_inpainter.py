@@ -1,5 +1,6 @@
 import logging
 import random
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import cv2
@@ -33,6 +34,16 @@ def test_only_the_hole_changes_and_what_it_hid_is_never_read(name, channels, dty
     assert np.array_equal(image, before)
     assert np.array_equal(out[~hole], image[~hole])
     assert np.array_equal(out, small_model().fill(other, hole))
+
+
+@pytest.mark.parametrize(("channels", "dtype"), [(1, np.float16), (3, np.float64), (4, np.float32)])
+def test_what_a_large_hole_hid_is_never_copied(channels, dtype):
+    image, hole = (noise(403, 517, channels) / 255).astype(dtype), box((403, 517), 33, 403, 101, 450)
+    marked = image.copy()
+    marked[..., :3][hole] = np.nan
+    out = Inpainter(Smooth(64)).fill(marked, hole)
+    assert np.array_equal(out, Inpainter(Smooth(64)).fill(image, hole))
+    assert 0 <= out.min() <= out.max() <= 1
 
 
 @pytest.mark.parametrize("name", HOLES)
@@ -164,18 +175,59 @@ def gradient(image, where):
     return np.hypot(*np.gradient(image.mean(2)))[where].mean()
 
 
-@pytest.mark.parametrize("side", [40, 90, 201])
+@pytest.mark.parametrize("side", [60, 130, 401])
 def test_each_part_of_a_fill_gets_the_texture_of_its_own_surroundings(side):
-    image = np.full((600, 603, 3), 190, np.float32)
-    grain = cv2.GaussianBlur(noise(300, 603).astype(np.float32) - 127.5, (0, 0), 0.8)
-    image[300:] = 70 + grain[..., None]
+    image = np.full((1000, 1003, 3), 190, np.float32)
+    grain = cv2.GaussianBlur(noise(500, 1003).astype(np.float32) - 127.5, (0, 0), 0.8)
+    image[500:] = 70 + grain[..., None]
     image = image.clip(0, 255).astype(np.uint8)
-    hole = box(image.shape, 300 - side // 2, 300 + side // 2, 200, 200 + side)
-    out = Inpainter(Smooth(64)).fill(image, hole)
+    hole = box(image.shape, 500 - side // 2, 500 + side // 2, 300, 300 + side)
+    out = Inpainter(Smooth(256)).fill(image, hole)
     rough, calm = hole.copy(), hole.copy()
-    rough[: 300 + side // 4], calm[300 - side // 4 :] = False, False
+    rough[: 500 + side // 4], calm[500 - side // 4 :] = False, False
     assert 0.7 < gradient(out, rough) / gradient(image, rough) < 1.2
     assert gradient(out, calm) < 0.3 * gradient(image, rough)
+
+
+@pytest.mark.parametrize("zoom", [1, 3, 6])
+def test_a_repeating_pattern_is_continued_in_step(zoom):
+    image = np.tile(
+        cv2.resize(noise(6, 6, 3), None, fx=4 * zoom, fy=4 * zoom, interpolation=cv2.INTER_CUBIC), (9, 9, 1)
+    )
+    hole = box(image.shape, 85 * zoom, 135 * zoom, 80 * zoom, 130 * zoom)
+    out = Inpainter(Smooth(256)).fill(image, hole)
+    assert np.abs(out.astype(int) - image)[hole].mean() < 0.3 * np.abs(image - image.mean((0, 1))).mean()
+
+
+class Painter(Smooth):
+    """Paints the hole red where the guide has a class, and grey elsewhere."""
+
+    def __call__(self, image, hole, guide, latent, noise):
+        paint = torch.zeros_like(image)
+        if guide is not None:
+            paint[:, 0] = guide[:, 0] > 0
+        return torch.lerp(image, paint, hole)
+
+
+def test_what_a_guide_asks_for_is_not_replaced_by_its_surroundings():
+    image = 112 + noise(256, 256, 3) // 8
+    classes = box(image.shape, 108, 148, 108, 148).astype(int)
+    out = Inpainter(Painter(256)).fill(image, box(image.shape, 90, 166, 90, 166), Guide.from_classes(classes))
+    assert out[116:140, 116:140, 0].min() > 230
+
+
+def test_a_scratch_is_the_networks_alone():
+    hole = box((128, 128), 60, 66, 10, 118)
+    assert (Inpainter(Painter(256)).fill(noise(128, 128, 3), hole)[hole] == 128).all()
+
+
+def test_memory_is_a_few_copies_of_the_crop():
+    image, hole = np.tile(noise(100, 100, 3), (24, 24, 1)), box((2400, 2400), 750, 1650, 750, 1650)
+    tracemalloc.start()
+    Inpainter(Smooth(256)).fill(image, hole)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 9 * image.nbytes
 
 
 def test_an_upscaled_fill_leaves_no_step_in_a_smooth_sky():

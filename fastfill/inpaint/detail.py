@@ -1,113 +1,195 @@
-"""Give a fill the fine detail of the photo around it.
+"""Rebuild the network's fill from patches of the photo, so that it has the photo's own detail at any resolution.
 
-The network's fill says what goes where. `matching` finds, for each small cell of it, a known place that looks alike.
-The fill is then enlarged an octave at a time, and at each octave every cell takes the detail that its place gains
-there. Only detail is copied, so brightness and colour stay the network's, and the joins between cells do not show.
+The network says what goes where. From coarse to fine, each patch of its fill is matched with the photo and replaced by
+the blend of the matches (Wexler et al., 2007). Patches are compared by colour, by roughness, without which a soft fill
+would choose the softest places (Newson et al., 2014), and by the guide. The fill itself gives patches too, at a price,
+so it stays wherever the photo has nothing like it.
 """
 
 import math
+from typing import NamedTuple
 
 import cv2
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
-from fastfill.inpaint.matching import CELL, RIM, Matches, match
+from fastfill.data.guides import LINE
+from fastfill.inpaint.matching import CELL, PATCH, Matches, squares
 from fastfill.inpaint.passes import Box
-from fastfill.inpaint.planes import TINY, Known, blur, resize, spread
+from fastfill.inpaint.planes import TINY, Known, blur, enlarge, interpolate, pad_to, resize, shrink, times
 
-STRENGTH = 1.0  # of borrowed detail in an upscaled fill
-NATIVE_STRENGTH = 1.0  # in a fill made at full resolution; 0 leaves that to the network alone
-SOFTNESS = 2.0  # in the network's pixels: detail finer than a Gaussian of this width is topped up where it is lacking
+# Lengths are in pixels of the level at hand, and colours run from 0 to 1.
+THINNEST = 18  # a hole no thicker than this is left to the network, which bridges it better
+COARSEST = 30  # matching starts on the level where the hole is about this thick
+SEARCHES = (1, 2, 3, 3, 3)  # on each level, from the finest
+MOST_HOLE, MOST_CROP = 80_000, 1_000_000  # pixels of the finest level; a larger crop only has its patches copied
 
+ROUGHNESS = 3.0  # its weight beside colour
+ROUGHNESS_HOLD = 0.6  # how far it is held to what the rim of the hole suggests
+CLASSES, LINES = 0.8, 4.0  # the guide's weights
+PRICE, LEAST_PRICE = 0.18, 0.005  # of a pixel of the network's, as a squared difference
 
-def restore_detail(source: Known, rough: np.ndarray, core: Box, random: np.random.Generator) -> np.ndarray:
-    """The fill within `core` at the resolution of `source`, from the network's `rough` fill of the whole crop."""
-    height, width = source.colour.shape[:2]
-    scale = max(height / rough.shape[0], width / rough.shape[1])
-    strength = STRENGTH if scale > 1 else NATIVE_STRENGTH
-    if scale == 1 and not strength:
-        return rough[core.slices]
-    octaves = int(math.log2(scale))
-    levels = _pyramid(source, octaves)
-    colour, weight = levels.pop()
-    picture = _composite(_to_base(rough, (height, width), octaves), colour, weight)
+SHIFT = 0.03  # a patch's colour is moved by up to this to suit its place
+SEAM = 0.05  # a step of up to this at the rim is spread over the hole; a larger one is an edge, and only softened
+SOFTNESS = 2.5  # the width of that softening
+SHARPNESS = 2.0  # of the joins between enlarged patches, whose grain would be averaged away in a wide one
+MOST_GAIN = 1.5  # on the grain of patches that are not enlarged
 
-    smooth = blur(picture, SOFTNESS * scale / 2**octaves)
-    fine = picture - smooth
-    wanted = np.zeros(weight.shape[:2], bool)
-    part = Box(core.x0 >> octaves, core.y0 >> octaves, -(-core.x1 >> octaves), -(-core.y1 >> octaves)).slices
-    wanted[part] = weight[part][..., 0] < 1
-    matches = match(smooth, fine, _roughness(fine, weight, levels), weight[..., 0] == 1, wanted, random)
-    if matches is not None:
-        borrowed = strength * _borrow(fine, matches, 1)
-        # Add only the energy that the network left out, so that a sharp fill stays as it is.
-        has, needs = (spread(_energy(band) * (1 - weight), 1 - weight, CELL / 2) for band in (fine, borrowed))
-        picture += borrowed * (1 - weight) * np.sqrt(np.maximum(1 - has / (needs + TINY**2), 0))
-
-    for octave in range(1, octaves + 1):
-        colour, weight = levels.pop()
-        picture = resize(picture, colour.shape)
-        # Where the photo is known, this is the detail that the octave adds.
-        band = colour - picture * weight
-        if matches is not None:
-            picture += strength * (1 - weight) * _borrow(band, matches, 2**octave)
-        picture += band
-    return picture[core.slices]
+_CLASS_CODES = np.random.default_rng(0).standard_normal((256, 3), np.float32)
+_CLASS_CODES *= (np.arange(256) > 0)[:, None] / np.linalg.norm(_CLASS_CODES, axis=1, keepdims=True)
 
 
-def _pyramid(source: Known, octaves: int) -> list[tuple[np.ndarray, np.ndarray]]:
-    """(colour times weight, weight) from the finest octave to the coarsest, each exactly half the one before."""
-    level = [source.colour, source.weight]
-    below, beside = (-side % 2**octaves for side in source.colour.shape[:2])
-    if below or beside:
-        level = [np.pad(x, ((0, below), (0, beside), (0, 0)), "edge") for x in level]
-    levels = [(level[0], level[1])]
-    for _ in range(octaves):
-        colour, weight = levels[-1]
-        half = (colour.shape[0] // 2, colour.shape[1] // 2)
-        levels.append((resize(colour, half), resize(weight, half)))
-    return levels
+def matching_zoom(hole: np.ndarray, crop: tuple[int, int], scale: float) -> int:
+    """How many times to reduce a crop for matching: a power of two, and no more than the network's `scale`."""
+    excess = max(np.count_nonzero(hole) / MOST_HOLE, math.prod(crop) / MOST_CROP, 1)
+    return 2 ** min(math.ceil(math.log(excess, 4)), int(math.log2(scale)))
 
 
-def _to_base(rough: np.ndarray, shape: tuple[int, int], octaves: int) -> np.ndarray:
-    """Resample the fill of a crop of `shape` onto the coarsest octave, which overhangs the crop by its padding."""
-    if not octaves:
-        return resize(rough, shape)
-    height, width = (-(-side >> octaves) for side in shape)
-    y, x = (rough.shape[axis] * 2**octaves / shape[axis] for axis in (0, 1))
-    matrix = np.array([[x, 0, (x - 1) / 2], [0, y, (y - 1) / 2]])
-    flags = cv2.INTER_CUBIC | cv2.WARP_INVERSE_MAP
-    return np.atleast_3d(cv2.warpAffine(rough, matrix, (width, height), flags=flags, borderMode=cv2.BORDER_REPLICATE))
+def restore_detail(
+    source: Known, rough: np.ndarray, guide: np.ndarray | None, core: Box, random: np.random.Generator
+) -> np.ndarray:
+    """The fill of `core` at the photo's resolution and in its type, from the network's `rough` fill of the whole crop.
+
+    `guide` holds a guide's planes, at the size of `source.weight`.
+    """
+    zoom, unknown = source.zoom, 1 - source.weight
+    colour = source.colour + times(resize(rough, unknown.shape), unknown)
+    pixels = source.over(colour)
+    part = Box(core.x0 // zoom, core.y0 // zoom, -(-core.x1 // zoom), -(-core.y1 // zoom)).slices
+    wanted = np.zeros_like(unknown)
+    wanted[part] = unknown[part]
+    extent = np.array(pixels.shape[:2]) // zoom
+    thickness = 2 * float(cv2.distanceTransform((wanted > 0).view(np.uint8), cv2.DIST_L2, 3).max())
+    scale = len(pixels) / len(rough)
+    if thickness <= (THINNEST if scale == 1 else 0) or extent.min() < PATCH:
+        return pixels[core.slices]
+
+    levels = [_finest_level(colour, guide, unknown, wanted, extent)]
+    depth = np.clip(round(math.log2(thickness / COARSEST)), 1, len(SEARCHES) - 1)
+    while len(levels) <= depth and levels[-1].extent.min() >= 3 * PATCH:
+        levels.append(levels[-1].halved())
+    canvas = None
+    for level, searches in reversed(list(zip(levels, SEARCHES, strict=False))):
+        everywhere = canvas is None or level is not levels[0]
+        canvas = _Canvas(level, PRICE * min(scale, 3), canvas)  # an enlarged fill is a blur, and worth less
+        for turn in range(searches):
+            if turn:
+                canvas.vote()
+            canvas.matches.search(canvas.picture, everywhere and turn < 2, random)
+    assert canvas is not None
+    fill = source.stored(canvas.render(pixels, zoom, source.white))
+    place = pixels[canvas.matches.box.scaled(zoom).slices]
+    place[:] = fill[: place.shape[0], : place.shape[1]]
+    return pixels[core.slices]
 
 
-def _composite(fill: np.ndarray, colour: np.ndarray, weight: np.ndarray) -> np.ndarray:
-    return colour + fill * (1 - weight)
+class _Level(NamedTuple):
+    """One scale of a crop, padded to whole cells. The channels of its pictures are colour, roughness and the guide."""
+
+    donor: np.ndarray
+    """The photo, with the network's fill in the hole."""
+    guess: np.ndarray
+    """The same, but as rough in the hole as it should be."""
+    unknown: np.ndarray
+    wanted: np.ndarray
+    """`unknown`, where this pass is to fill it."""
+    extent: np.ndarray
+    """The rows and columns that are not padding."""
+    colours: int
+    """How many of the channels are colour."""
+
+    def halved(self) -> "_Level":
+        donor, guess, unknown, wanted = (pad_to(shrink(x, 2), CELL) for x in self[:4])
+        return _Level(donor, guess, unknown, wanted, self.extent // 2, self.colours)
 
 
-def _energy(band: np.ndarray) -> np.ndarray:
-    return np.einsum("hwc,hwc->hw", band, band)[..., None] / band.shape[2]
+def _finest_level(
+    colour: np.ndarray, guide: np.ndarray | None, unknown: np.ndarray, wanted: np.ndarray, extent: np.ndarray
+) -> _Level:
+    colours, known = colour.shape[2], 1 - unknown
+    roughness = _roughness(colour)
+    expected = roughness * known + unknown * interpolate(roughness * known, known)
+    marks = [] if guide is None else _guide_channels(guide, unknown)
+    donor, guess = (pad_to(cv2.merge([*cv2.split(colour), each, *marks]), CELL) for each in (roughness, expected))
+    return _Level(donor, guess, pad_to(unknown, CELL), pad_to(wanted, CELL), extent, colours)
 
 
-def _roughness(fine: np.ndarray, weight: np.ndarray, levels: list[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
-    """The local amplitude of known detail, which tells apart textures that look the same when reduced."""
-    solid = (weight == 1).astype(np.float32)
-    return np.sqrt(spread(_energy(fine) * solid, solid, CELL / 2))[..., 0]
+def _roughness(colour: np.ndarray) -> np.ndarray:
+    """The root of the local amplitude of fine detail, so that smooth and rough differ more than rough and rougher."""
+    grey = cv2.transform(colour, np.full((1, colour.shape[2]), 1 / colour.shape[2]))[..., None]
+    return ROUGHNESS * np.sqrt(blur(np.abs(grey - blur(grey, 1)), 2))
 
 
-def _borrow(band: np.ndarray, matches: Matches, zoom: int) -> np.ndarray:
-    """A picture like `band`, in which each matched cell holds what its source holds, fading into its neighbours."""
-    height, width, channels = band.shape
-    cell, rim = CELL * zoom, RIM if zoom > 1 else 1
-    side = cell + 2 * rim
-    ramp = np.minimum((np.arange(side, dtype=np.float32) + 0.5) / (2 * rim), 1)
-    ramp = np.minimum(ramp, ramp[::-1])
-    y, x = (matches.sources * zoom - rim).T
-    tiles = sliding_window_view(band, (side, side, channels))[y, x, 0] * (ramp[:, None] * ramp)[..., None]
+def _guide_channels(guide: np.ndarray, unknown: np.ndarray) -> list[np.ndarray]:
+    """Each class as a direction, and lines as ridges. Where the hole has no class, those around it are continued."""
+    channels: list[np.ndarray] = []
+    if guide[0].any():
+        codes = CLASSES * _CLASS_CODES[guide[0]]
+        free = unknown * (guide[0] == 0)[..., None]
+        channels += cv2.split(codes + times(interpolate(codes, 1 - free), free))
+    if (lines := (guide[1:] == LINE).any(0)).any():
+        channels.append(LINES * blur(lines.astype(np.float32), 1.5))
+    return channels
 
-    rows, columns = -(-height // cell) + 1, -(-width // cell) + 1
-    out = np.zeros((rows, cell, columns, cell, channels), np.float32)
-    row, column = matches.cells.T
-    for down, right in ((0, 0), (0, 1), (1, 0), (1, 1)):
-        piece = tiles[:, down * cell : (down + 1) * cell, right * cell : (right + 1) * cell]
-        out[row + down, : piece.shape[1], column + right, : piece.shape[2]] += piece
-    return out.reshape(rows * cell, columns * cell, channels)[rim : rim + height, rim : rim + width]
+
+class _Canvas:
+    """The fill on one level, as it is being rebuilt."""
+
+    def __init__(self, level: _Level, price: float, coarser: "_Canvas | None") -> None:
+        self.level, self.picture = level, level.guess.copy()
+        # The fewer whole patches are known for the hole's size, the less the network's pixels cost.
+        whole = cv2.erode((level.unknown == 0).view(np.uint8), np.ones((PATCH, PATCH), np.uint8), borderValue=0)
+        plenty = min(int(np.count_nonzero(whole)) / float(level.unknown.sum()), 4)
+        penalty = level.unknown[..., 0] * (LEAST_PRICE + price * plenty)
+        self.matches = Matches(level.donor, penalty, level.extent, level.wanted[..., 0] > 0)
+        marks = [np.zeros_like(level.wanted)] * (level.guess.shape[2] - level.colours - 1)
+        self._freedom = cv2.merge([level.wanted] * level.colours + [level.wanted * (1 - ROUGHNESS_HOLD), *marks])
+        if coarser is not None:
+            matches, (shifts, _, correction) = coarser.matches, coarser._fit()
+            self.matches.inherit(matches)
+            tiles = squares(level.donor, 2 * matches.sources, 2 * PATCH)
+            self._paint(matches.box.scaled(2), matches.blend(tiles, shifts, 1) + enlarge(correction, 2))
+
+    def vote(self) -> None:
+        """Replace the fill with the blend of its matches."""
+        box, (_, residual, correction) = self.matches.box, self._fit()
+        self._paint(box, self.picture[box.slices] - residual + correction)
+
+    def render(self, pixels: np.ndarray, zoom: int, white: int) -> np.ndarray:
+        """The same blend within `matches.box`, cut from `pixels`, which are `zoom` times as fine as this level."""
+        shifts, residual, correction = self._fit()
+        rest = residual - correction
+        correction = correction + blur(cv2.copyTo(rest, self._known(), rest.clip(-SHIFT, SHIFT)), SOFTNESS)
+        colours = slice(self.level.colours)
+        tiles = squares(pixels, self.matches.sources * zoom, PATCH * zoom)
+        fill = self.matches.blend(tiles, shifts[:, colours] * white, SHARPNESS if zoom > 1 else 1)
+        if zoom == 1:
+            self._regrain(fill, residual, white)
+        fill += enlarge(cv2.merge(cv2.split(correction * white)[colours]).reshape(*rest.shape[:2], -1), zoom)
+        return fill
+
+    def _regrain(self, fill: np.ndarray, residual: np.ndarray, white: int) -> None:
+        """Blending unlike patches averages their grain away: raise it to the roughness that they had."""
+        channel = np.s_[..., self.level.colours, None]
+        expected = self.picture[self.matches.box.slices][channel] - residual[channel]
+        gain = np.square(blur(expected, 4) / (blur(_roughness(fill / white), 4) + TINY))
+        fill += times(fill - blur(fill, 1.5), gain.clip(1, MOST_GAIN) - 1)
+
+    def _fit(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Each match's shift of colour; the picture less their blend; and a smooth correction that hides the rim."""
+        matches = self.matches
+        differences = squares(self.picture, matches.corners) - squares(self.level.donor, matches.sources)
+        means = np.full(PATCH**2, PATCH**-2, np.float32) @ differences.reshape(len(differences), PATCH**2, -1)
+        shifts = means.clip(-SHIFT, SHIFT)
+        shifts[:, self.level.colours :] = 0
+        residual = matches.blend(differences, -shifts, 1)
+        rim = cv2.morphologyEx(known := self._known(), cv2.MORPH_GRADIENT, np.ones((3, 3), np.uint8)) & known
+        weight = rim[..., None].astype(np.float32)
+        return shifts, residual, interpolate(times(residual.clip(-SEAM, SEAM), weight), weight)
+
+    def _known(self) -> np.ndarray:
+        return (self.level.unknown[self.matches.box.slices][..., 0] < 0.5).view(np.uint8)
+
+    def _paint(self, box: Box, values: np.ndarray) -> None:
+        guess = self.level.guess[box.slices]
+        change = values[: guess.shape[0], : guess.shape[1]] - guess
+        self.picture[box.slices] = guess + self._freedom[box.slices] * change

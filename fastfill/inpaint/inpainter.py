@@ -15,7 +15,7 @@ from fastfill.data.guides import Guide
 from fastfill.data.holes import check_hole, grow_hole
 from fastfill.data.photos import Photo
 from fastfill.errors import InputError
-from fastfill.inpaint.detail import restore_detail
+from fastfill.inpaint.detail import matching_zoom, restore_detail
 from fastfill.inpaint.kinds import as_hole, as_photo
 from fastfill.inpaint.passes import Pass, plan
 from fastfill.inpaint.planes import Known
@@ -66,13 +66,13 @@ class Inpainter:
             known = ~todo[window]
             if out.alpha is not None and (visible := known & (hole[window] | (out.alpha[window] > 0))).any():
                 known = visible
-            source = Known(out.colour[window], known, out.white)
+            zoom = matching_zoom(todo[core], step.window.shape, step.scale)
+            source = Known(out.colour[window], known, out.white, zoom)
             planes = None if guide is None else guide.planes(step.window, step.shape)
             rough = self._run(*source.reduced(step.shape), planes, random)
-            fill = restore_detail(source, rough, step.core.within(step.window), random)
-            fill = np.clip(fill, 0, 1, out=fill) * out.white
-            fill = fill if out.pixels.dtype.kind == "f" else np.rint(fill, out=fill)
-            np.copyto(out.colour[core], fill, "unsafe", todo[core][..., None])
+            planes = None if guide is None else guide.planes(step.window, source.weight.shape[:2])
+            fill = restore_detail(source, rough, planes, step.core.within(step.window), random)
+            np.copyto(out.colour[core], fill, where=todo[core][..., None])
             todo[core] = False
         return photo.edited(out.pixels, hole), passes
 
@@ -118,8 +118,8 @@ def _reopen(alpha: np.ndarray, hole: np.ndarray, white: int) -> None:
     erased = hole & (alpha == 0)
     if not erased.any():
         return
-    count, labels = cv2.connectedComponents(grow_hole(hole, 1).view(np.uint8))
-    reopened = np.zeros(count, bool)
+    count, components = cv2.connectedComponents(grow_hole(hole, 1).view(np.uint8))
+    labels, reopened = np.asarray(components, np.int32), np.zeros(count, bool)
     reopened[labels[erased]] = True
     reopened[labels[~hole & (alpha < white / 2)]] = False
     alpha[hole & reopened[labels]] = white

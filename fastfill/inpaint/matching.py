@@ -1,128 +1,129 @@
-"""For each cell of a fill, find a known place whose detail would suit it.
+"""For each patch of a fill, find a patch of the photo that looks like it, and blend what was found.
 
-This is image quilting (Efros and Freeman, 2001), steered by the network's fill. Cells are settled from the rim of the
-hole inwards. Each weighs the places that look most like it when blurred, and the places that would continue its
-settled neighbours, by how well their detail agrees with the detail already around it.
+The search is PatchMatch (Barnes et al., 2009) on a grid of half-overlapping patches, which all take each step at once.
+Positions are (y, x) of a patch's top left pixel.
 """
-
-from typing import NamedTuple
 
 import cv2
 import numpy as np
 import torch
 from numpy.lib.stride_tricks import sliding_window_view
 
-CELL = 6  # side of a cell, in pixels of the octave on which matching is done
-RIM = 2  # a patch is a cell with this much around it
-PATCH = CELL + 2 * RIM
+from fastfill.inpaint.passes import Box
 
-# The terms of a match's cost, relative to the mean squared difference in blurred shape.
-COLOUR = 0.3  # mean colour
-ROUGHNESS = 2.0  # amount of detail; without it a soft fill would choose the softest places
-AGREEMENT = 0.3  # detail, where it is already settled
-DISTANCE = 2e-8  # per squared pixel
-CONTINUITY = 0.6  # factor on the cost of continuing a neighbour, which keeps whole pieces of texture together
-REUSE = 0.5  # share added to the cost each time that a place has been taken, which keeps a mark from being stamped
+CELL = 8  # the spacing of patches
+PATCH = 2 * CELL
 
-_PLACES = 4096  # places drawn for the search by looks
-_ALIKE, _SHORTLIST = 32, 10  # a cell weighs a random few of the places most like it, so that like cells differ
-_SAMPLES = np.s_[::3]  # of a patch's rows and columns, to describe its blurred shape
-_NEIGHBOURS = np.array([(y, x) for y in (-1, 0, 1) for x in (-1, 0, 1) if y or x])
+DISTANCE = 0.03  # share added to a match's cost for each pixel that it is away
+COHERENCE = 0.13  # share taken off for each neighbour that it continues, which keeps pieces of texture whole
+
+_FLOOR = 1e-3  # added to each cost, so that those shares decide between perfect matches
+_JUMPS = np.array([1, 2, 5, 16])  # radii of the random steps around the best match
+_PAIRS, _PLACES = 1 << 17, 1024  # bounds on a search of the whole picture
+_BATCH = 32  # patches whose options fit the cache together
+_NEIGHBOURS = np.array([(-1, 0), (1, 0), (0, -1), (0, 1)])
+_QUARTERS = np.array([(0, 0), (0, 1), (1, 0), (1, 1)])
 
 
-class Matches(NamedTuple):
-    cells: np.ndarray
-    """[N, 2]: row and column in the grid of cells."""
-    sources: np.ndarray
-    """[N, 2]: y and x of the pixel at which each cell's source starts. Its whole patch is known."""
+def squares(picture: np.ndarray, corners: np.ndarray, side: int = PATCH) -> np.ndarray:
+    """[..., side, side, C]: copies of the squares at `corners` [..., 2]."""
+    return sliding_window_view(picture, (side, side, picture.shape[2]))[corners[..., 0], corners[..., 1], 0]
 
 
-def match(
-    smooth: np.ndarray,
-    fine: np.ndarray,
-    roughness: np.ndarray,
-    known: np.ndarray,
-    wanted: np.ndarray,
-    random: np.random.Generator,
-) -> Matches | None:
-    """Match every cell that holds a `wanted` pixel of the picture `smooth + fine`, unless no whole patch is known."""
-    # With RIM pixels of padding, a patch starts at the coordinates that its cell has without them.
-    margin = [(RIM, RIM + -side % CELL) for side in known.shape]
-    smooth, roughness = np.pad(smooth, [*margin, (0, 0)], "edge"), np.pad(roughness, margin, "edge")
-    detail, settled = np.pad(fine.mean(2), margin), np.pad(known, margin)
-    usable = cv2.erode(settled.view(np.uint8), np.ones((PATCH, PATCH), np.uint8), anchor=(0, 0), borderValue=0) > 0
-    grid = np.pad(wanted, margin)[RIM:-RIM, RIM:-RIM]
-    grid = grid.reshape(len(grid) // CELL, CELL, -1, CELL).any((1, 3))
-    if not usable.any() or not grid.any():
-        return None
-    cells, pool = np.argwhere(grid), np.flatnonzero(usable)
-    places = np.stack(np.divmod(random.choice(pool, min(len(pool), _PLACES), replace=False), usable.shape[1]), 1)
+class Matches:
+    """The patches that touch a `wanted` pixel, and for each the best of `donor`'s patches so far.
 
-    looks, theirs = _describe(smooth, roughness, cells * CELL), _describe(smooth, roughness, places)
-    # How rough a cell should be is unknown: expect what is typical of the places of its colour that are near it.
-    near = smooth.shape[2] + 2
-    looks[:, -1] = theirs[_nearest(looks[:, :near], theirs[:, :near], _ALIKE), -1].mean(1)
-    alike = _nearest(looks, theirs, _ALIKE)
-    shortlists = places[np.hstack([alike[:, :2], random.permuted(alike[:, 2:], axis=1)])[:, :_SHORTLIST]]
+    The sides of `donor` [H, W, C] are multiples of `CELL`, and only its first `extent` rows and columns give patches.
+    A match costs its squared difference plus the sum of `penalty` [H, W] over it.
+    """
 
-    offsets = np.full((grid.shape[0] + 2, grid.shape[1] + 2, 2), -max(usable.shape))  # unsettled: off the picture
-    weight = settled.astype(np.float32)
-    details, weights = (sliding_window_view(x, (PATCH, PATCH), writeable=True) for x in (detail, weight))
-    taken = np.zeros_like(weight)
-    for wave in _waves(grid, cells):
-        row, column = cells[wave].T
-        start = cells[wave] * CELL
-        continued = (
-            start[:, None] + offsets[row[:, None] + 1 + _NEIGHBOURS[:, 0], column[:, None] + 1 + _NEIGHBOURS[:, 1]]
-        )
-        continued = continued.clip(0, np.array(usable.shape) - 1)
-        valid = usable[continued[..., 0], continued[..., 1]]
-        options = np.hstack([np.where(valid[..., None], continued, shortlists[wave, :1]), shortlists[wave]])
+    def __init__(self, donor: np.ndarray, penalty: np.ndarray, extent: np.ndarray, wanted: np.ndarray) -> None:
+        self.donor, self._last = donor, extent - PATCH
+        touched = cv2.dilate(wanted.view(np.uint8), np.ones((PATCH, PATCH), np.uint8), anchor=(0, 0))
+        grid = touched[:-CELL:CELL, :-CELL:CELL] > 0
+        self._cells = np.argwhere(grid)
+        self.corners = self.sources = self._cells * CELL
+        self._numbers = np.full(grid.shape, -1)
+        self._numbers[grid] = np.arange(len(self._cells))
+        neighbours = self._number(self._cells[:, None] + _NEIGHBOURS)
+        self._neighbours = np.where(neighbours < 0, self._numbers[grid][:, None], neighbours)
+        energy = np.square(donor).reshape(-1, donor.shape[2]) @ np.ones(donor.shape[2], np.float32)
+        energy = energy.reshape(penalty.shape) + penalty
+        self._norms = cv2.boxFilter(energy, -1, (PATCH, PATCH), anchor=(0, 0), normalize=False)
+        self._leads = self.corners[:, None]
 
-        here, sure = details[start[:, 0], start[:, 1]], weights[start[:, 0], start[:, 1]]
-        there = details[options[..., 0], options[..., 1]]
-        clash = np.einsum("nkyx,nyx->nk", np.square(there - here[:, None]), sure) / (sure.sum((1, 2))[:, None] + 1)
-        cost = np.square(_describe(smooth, roughness, options) - looks[wave, None]).sum(2) + AGREEMENT * clash
-        cost *= 1 + REUSE * taken[options[..., 0] + CELL // 2, options[..., 1] + CELL // 2]
-        cost[:, : len(_NEIGHBOURS)] = np.where(valid, CONTINUITY * cost[:, : len(_NEIGHBOURS)], np.inf)
-        best = np.arange(len(wave)), cost.argmin(1)
+    @property
+    def box(self) -> Box:
+        """Around all the patches."""
+        (y0, x0), (y1, x1) = self.corners.min(0).tolist(), (self.corners.max(0) + PATCH).tolist()
+        return Box(x0, y0, x1, y1)
 
-        offsets[row + 1, column + 1] = options[best] - start
-        for y, x in options[best].tolist():
-            taken[y : y + CELL, x : x + CELL] += 1
-        details[start[:, 0], start[:, 1]] = np.where(sure > 0, here, there[best])
-        weights[start[:, 0], start[:, 1]] = 1
-    return Matches(cells, cells * CELL + offsets[cells[:, 0] + 1, cells[:, 1] + 1])
+    def inherit(self, coarser: "Matches") -> None:
+        """Start the next search from the matches of a picture of half the size."""
+        parents = coarser._number((self._cells[:, None] - _QUARTERS) // 2)
+        self._leads = self.corners[:, None] + 2 * (coarser.sources - coarser.corners)[parents]
 
+    def search(self, picture: np.ndarray, everywhere: bool, random: np.random.Generator) -> None:
+        """Improve the matches of `picture`'s patches: near those they have, and if asked all over the donor."""
+        queries = squares(picture, self.corners).reshape(len(self.corners), -1)
+        own = np.einsum("nd,nd->n", queries, queries)[:, None]
+        leads = [self.corners[:, None], self._leads, *([self._survey(queries, own, random)] if everywhere else [])]
+        options, cost = self._weigh(queries, own, np.hstack(leads))
+        each = np.arange(len(options))
+        best = options[each, cost.argmin(1)]
 
-def _describe(smooth: np.ndarray, roughness: np.ndarray, starts: np.ndarray) -> np.ndarray:
-    """[..., D] for the patches at [..., 2] `starts`: colour, position, shape, roughness. Squared distance is cost."""
-    y, x = starts[..., 0], starts[..., 1]
-    samples = sliding_window_view(smooth, (PATCH, PATCH), (0, 1))[..., _SAMPLES, _SAMPLES][y, x]
-    samples = samples.reshape(*y.shape, smooth.shape[2], -1)
-    mean = samples.mean(-1)
-    shape = (samples - mean[..., None]).reshape(*y.shape, -1)
-    parts = [
-        mean * (COLOUR / mean.shape[-1]) ** 0.5,
-        starts * DISTANCE**0.5,
-        shape / shape.shape[-1] ** 0.5,
-        roughness[y + PATCH // 2, x + PATCH // 2, None] * ROUGHNESS**0.5,
-    ]
-    return np.concatenate(parts, -1, dtype=np.float32)
+        offsets = (best - self.corners)[self._neighbours]
+        jumps = random.integers(-_JUMPS[:, None], _JUMPS[:, None], (len(best), len(_JUMPS), 2), endpoint=True)
+        leads = [best[:, None], self.corners[:, None] + offsets, best[:, None] + jumps]
+        options, cost = self._weigh(queries, own, np.hstack(leads))
+        continued = ((options - self.corners[:, None])[:, :, None] == offsets[:, None]).all(3).sum(2)
+        self.sources = options[each, (cost * (1 - COHERENCE * continued)).argmin(1)]
+        self._leads = self.sources[:, None]
 
+    def blend(self, tiles: np.ndarray, shifts: np.ndarray, sharpness: float) -> np.ndarray:
+        """A picture of `box`, at the scale of `tiles` [N, side, side, C], each plus its row of `shifts` [N, C].
 
-def _nearest(queries: np.ndarray, keys: np.ndarray, count: int) -> np.ndarray:
-    """[N, count]: for each query the indices of the closest keys, best first."""
-    q, k = (torch.from_numpy(x - keys.mean(0)) for x in (queries, keys))
-    norms = k.square().sum(1)
-    found = [
-        torch.addmm(norms, part, k.T, alpha=-2).topk(min(count, len(k)), largest=False)[1] for part in q.split(512)
-    ]
-    return torch.cat(found).numpy()
+        Tiles fade into each other: linearly at `sharpness` 1, and over a narrower band above that.
+        """
+        cell, channels = tiles.shape[1] // 2, tiles.shape[3]
+        ramp = ((np.arange(cell, dtype=np.float32) + 0.5) / cell) ** sharpness
+        rise = ramp / (ramp + ramp[::-1])
+        down, across = (rise[:, None], rise[::-1, None]), (rise.repeat(channels), rise[::-1].repeat(channels))
+        row, column = (self._cells - self._cells.min(0)).T
+        out = np.zeros((row.max() + 2, cell, column.max() + 2, cell * channels), np.float32)
+        parts, shifts = tiles.reshape(-1, 2, cell, 2, cell * channels), np.tile(shifts, cell)[:, None]
+        for y, x in _QUARTERS:
+            part = parts[:, y, :, x] + shifts
+            part *= down[y] * across[x]
+            out[row + y, :, column + x] += part
+        for side in (0, -1):  # the outermost cells have nothing to fade into
+            out[side] /= down[side][..., None]
+            out[:, :, side] /= across[side]
+        return out.reshape(len(out) * cell, -1, channels)
 
+    def _number(self, cells: np.ndarray) -> np.ndarray:
+        """The index of the patch at each of `cells` [..., 2], or -1."""
+        cells = cells.clip(0, np.array(self._numbers.shape) - 1)
+        return self._numbers[cells[..., 0], cells[..., 1]]
 
-def _waves(grid: np.ndarray, cells: np.ndarray) -> list[np.ndarray]:
-    """Indices of cells in groups, from the rim inwards. No two cells of a group are neighbours."""
-    depth = cv2.distanceTransform(np.pad(grid, 1).view(np.uint8), cv2.DIST_C, 3)[1:-1, 1:-1][grid].astype(int)
-    turn = 4 * depth + cells % 2 @ (2, 1)
-    return [np.flatnonzero(turn == each) for each in np.unique(turn)]
+    def _survey(self, queries: np.ndarray, own: np.ndarray, random: np.random.Generator) -> np.ndarray:
+        """[N, 1, 2]: each patch's best among places drawn from the whole donor."""
+        places = random.integers(0, self._last, (np.clip(_PAIRS // len(queries), 16, _PLACES), 2), endpoint=True)
+        keys = torch.from_numpy(squares(self.donor, places).reshape(len(places), -1))
+        cost = self._cost(own, (torch.from_numpy(queries) @ keys.T).numpy(), places[None])
+        return places[cost.argmin(1), None]
+
+    def _weigh(self, queries: np.ndarray, own: np.ndarray, options: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """`options` [N, K, 2], moved inside the donor, and their costs."""
+        options = options.clip(0, self._last)
+        dots = np.empty(options.shape[:2], np.float32)
+        for start in range(0, len(options), _BATCH):
+            batch = slice(start, start + _BATCH)
+            keys = squares(self.donor, options[batch]).reshape(*dots[batch].shape, -1)
+            dots[batch] = (keys @ queries[batch, :, None])[..., 0]
+        return options, self._cost(own, dots, options)
+
+    def _cost(self, own: np.ndarray, dots: np.ndarray, options: np.ndarray) -> np.ndarray:
+        y, x = options[..., 0], options[..., 1]
+        away = np.sqrt(np.square(y - self.corners[:, :1]) + np.square(x - self.corners[:, 1:]), dtype=np.float32)
+        return (np.maximum(own - 2 * dots + self._norms[y, x], 0) + _FLOOR) * (1 + DISTANCE * away)

@@ -39,6 +39,9 @@ class Box(NamedTuple):
         x0, y0, x1, y1 = self
         return Box(max(x0 - margin, 0), max(y0 - margin, 0), min(x1 + margin, shape[1]), min(y1 + margin, shape[0]))
 
+    def scaled(self, factor: int) -> "Box":
+        return Box(*(factor * edge for edge in self))
+
     def within(self, outer: "Box") -> "Box":
         """This box as seen from the corner of `outer`."""
         return Box(self.x0 - outer.x0, self.y0 - outer.y0, self.x1 - outer.x0, self.y1 - outer.y0)
@@ -87,7 +90,7 @@ class _Planner:
         deep = self.thickness > native
         count, labels, stats, _ = cv2.connectedComponentsWithStats(deep.view(np.uint8))
         peaks = np.zeros(count, np.float32)
-        np.maximum.at(peaks, labels[deep], self.thickness[deep])
+        np.maximum.at(peaks, labels[deep].astype(int), self.thickness[deep])
         for label in np.argsort(-peaks, kind="stable")[:-1]:
             x, y, width, height = stats[label, :4].tolist()
             heart = Box(x, y, x + width, y + height)
@@ -108,7 +111,7 @@ class _Planner:
         if max(whole.core.shape) <= max(self.size * scale / 2, self.cell):
             return [whole]
         across = box.shape[1] > box.shape[0]
-        used = self.todo[box.slices].any(0 if across else 1)
+        used = np.asarray(self.todo[box.slices].any(0 if across else 1))
         gaps = np.flatnonzero(~used)
         gaps = gaps[abs(gaps - len(used) / 2) <= len(used) / 3]
         cut = int(gaps[abs(gaps - len(used) / 2).argmin()]) if len(gaps) else len(used) // 2

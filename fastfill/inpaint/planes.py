@@ -4,35 +4,80 @@ import cv2
 import numpy as np
 
 TINY = 1e-6
+_STRIP = 1 << 20  # pixels turned into floats at a time
 
 
-def resize(x: np.ndarray, shape: tuple[int, ...], how: int | None = None) -> np.ndarray:
-    """To `shape` = (h, w): by default averaging when that is smaller, and bicubic when it is larger."""
+def resize(x: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """To `shape` = (h, w): averaging when that is smaller, and bicubic when it is larger."""
     if x.shape[:2] == shape[:2]:
         return x
-    how = how or (cv2.INTER_AREA if shape[0] * shape[1] < x.shape[0] * x.shape[1] else cv2.INTER_CUBIC)
+    how = cv2.INTER_AREA if shape[0] * shape[1] < x.shape[0] * x.shape[1] else cv2.INTER_CUBIC
     return cv2.resize(x, (shape[1], shape[0]), interpolation=how).reshape(shape[0], shape[1], -1)
 
 
+def enlarge(x: np.ndarray, factor: int) -> np.ndarray:
+    return resize(x, (x.shape[0] * factor, x.shape[1] * factor))
+
+
+def shrink(x: np.ndarray, factor: int) -> np.ndarray:
+    """The mean of each square of `factor` pixels a side. The last ones overhang, and repeat the edge."""
+    return resize(pad_to(x, factor), (-(-x.shape[0] // factor), -(-x.shape[1] // factor)))
+
+
+def pad_to(x: np.ndarray, multiple: int) -> np.ndarray:
+    below, beside = (-side % multiple for side in x.shape[:2])
+    return np.atleast_3d(cv2.copyMakeBorder(x, 0, below, 0, beside, cv2.BORDER_REPLICATE)) if below or beside else x
+
+
 def blur(x: np.ndarray, sigma: float) -> np.ndarray:
-    return cv2.GaussianBlur(x, (0, 0), sigma, borderType=cv2.BORDER_REFLECT).reshape(x.shape)
+    side = 2 * round(2.5 * sigma) + 1
+    return cv2.GaussianBlur(x, (side, side), sigma, borderType=cv2.BORDER_REFLECT).reshape(x.shape)
 
 
-def spread(weighted: np.ndarray, weight: np.ndarray, sigma: float, floor: float = TINY) -> np.ndarray:
-    """The local mean of values given times their weights. It fades to zero where the weight falls under `floor`."""
-    return blur(weighted, sigma) / np.maximum(blur(weight, sigma), floor)
+def times(x: np.ndarray, weight: np.ndarray) -> np.ndarray:
+    """`x * weight` for an [H, W, 1] weight. NumPy broadcasts over so short a last axis several times slower."""
+    return x * cv2.merge([weight] * x.shape[2]).reshape(x.shape)
+
+
+def interpolate(weighted: np.ndarray, weight: np.ndarray) -> np.ndarray:
+    """A smooth picture through values that are given times their weights (push-pull interpolation)."""
+    if max(weight.shape[:2]) == 1:
+        return weighted / np.maximum(weight, TINY)
+    values, share = shrink(weighted, 2), shrink(weight, 2)
+    boost = 1 / np.maximum(share, 0.25)  # one pixel of four is enough to go by
+    values, share = times(values, boost), share * boost
+    values += times(interpolate(values, share), 1 - share)
+    return np.atleast_3d(cv2.resize(values, None, fx=2, fy=2))[: weight.shape[0], : weight.shape[1]]
 
 
 class Known:
-    """A crop's known pixels. The others are dropped here, before any filter could spread them."""
+    """A crop's known pixels, reduced `zoom` times. The others are dropped here, before a filter could spread them."""
 
-    def __init__(self, pixels: np.ndarray, known: np.ndarray, white: int) -> None:
-        self.colour = np.multiply(pixels, np.float32(1 / white), dtype=np.float32, order="C")
-        """From 0 to 1, and 0 where unknown."""
-        np.copyto(self.colour, 0, where=~known[..., None])
-        self.weight = known[..., None].astype(np.float32)
+    def __init__(self, pixels: np.ndarray, known: np.ndarray, white: int, zoom: int) -> None:
+        self._pixels = pixels.astype(np.float32, copy=False) if pixels.dtype.kind == "f" else pixels
+        self._known, self.white, self.zoom = known.view(np.uint8), white, zoom
+        colours, weights, rows = [], [], zoom * max(_STRIP // (zoom * known.shape[1]), 1)
+        for top in range(0, len(known), rows):
+            strip, mask = self._pixels[top : top + rows], self._known[top : top + rows]
+            colours.append(shrink(np.atleast_3d(cv2.copyTo(strip, mask)).astype(np.float32), zoom) / white)
+            weights.append(shrink(mask[..., None].astype(np.float32), zoom))
+        self.weight = np.concatenate(weights)
+        """The share of each reduced pixel that is known."""
+        self.colour = np.concatenate(colours)
+        """From 0 to 1, times `weight`."""
 
     def reduced(self, shape: tuple[int, int]) -> tuple[np.ndarray, np.ndarray]:
         """The mean known colour under each pixel of a smaller picture, and which of them are known well enough."""
         colour, weight = resize(self.colour, shape), resize(self.weight, shape)
-        return colour / np.maximum(weight, TINY), weight[..., 0] > weight.max() / 2
+        return times(colour, 1 / np.maximum(weight, TINY)), weight[..., 0] > weight.max() / 2
+
+    def over(self, picture: np.ndarray) -> np.ndarray:
+        """The crop as the photo stores it, showing the reduced `picture` wherever it is unknown."""
+        height, width = self._known.shape
+        out = cv2.resize(self.stored(picture * self.white), None, fx=self.zoom, fy=self.zoom)[:height, :width]
+        return cv2.copyTo(self._pixels, self._known, np.ascontiguousarray(out)).reshape(self._pixels.shape)
+
+    def stored(self, values: np.ndarray) -> np.ndarray:
+        """Floats from 0 to `white` in the photo's own type. This overwrites `values`."""
+        np.clip(values, 0, self.white, out=values)
+        return values if self._pixels.dtype.kind == "f" else np.rint(values, out=values).astype(self._pixels.dtype)
