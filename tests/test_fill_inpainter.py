@@ -221,6 +221,13 @@ def test_a_scratch_is_the_networks_alone():
     assert (Inpainter(Painter(256)).fill(noise(128, 128, 3), hole)[hole] == 128).all()
 
 
+def test_an_upscaled_fill_meets_the_rim_as_smoothly_as_the_photo_runs():
+    image = cv2.resize(noise(150, 150, 3), (1200, 1200), interpolation=cv2.INTER_CUBIC)
+    out = Inpainter(Smooth(256)).fill(image, box(image.shape, 400, 801, 403, 800)).astype(int)
+    steps = np.abs(np.diff(out[400:800], axis=1)).mean((0, 2))
+    assert max(steps[402], steps[799]) < 1.5 * steps[:400].mean()
+
+
 def test_memory_is_a_few_copies_of_the_crop():
     image, hole = np.tile(noise(100, 100, 3), (24, 24, 1)), box((2400, 2400), 750, 1650, 750, 1650)
     tracemalloc.start()

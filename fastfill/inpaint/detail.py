@@ -32,7 +32,7 @@ SHIFT = 0.03  # a patch's colour is moved by up to this to suit its place
 SEAM = 0.05  # a step of up to this at the rim is spread over the hole; a larger one is an edge, and only softened
 SOFTNESS = 2.5  # the width of that softening
 SHARPNESS = 2.0  # of the joins between enlarged patches, whose grain would be averaged away in a wide one
-MOST_GAIN = 1.5  # on the grain of patches that are not enlarged
+MOST_GAIN = 1.5  # on the grain that blending has weakened
 
 _CLASS_CODES = np.random.default_rng(0).standard_normal((256, 3), np.float32)
 _CLASS_CODES *= (np.arange(256) > 0)[:, None] / np.linalg.norm(_CLASS_CODES, axis=1, keepdims=True)
@@ -76,10 +76,26 @@ def restore_detail(
                 canvas.vote()
             canvas.matches.search(canvas.picture, everywhere and turn < 2, random)
     assert canvas is not None
-    fill = source.stored(canvas.render(pixels, zoom, source.white))
-    place = pixels[canvas.matches.box.scaled(zoom).slices]
-    place[:] = fill[: place.shape[0], : place.shape[1]]
+    box = canvas.matches.box.scaled(zoom)
+    near = box.overlap(core.grown(1, pixels.shape))
+    fill = canvas.render(pixels, zoom, source.white)[near.within(box).slices]
+    if zoom > 1:
+        _stitch(fill, pixels[near.slices], source.known[near.slices], zoom)
+    pixels[near.slices] = source.stored(fill)
     return pixels[core.slices]
+
+
+def _stitch(fill: np.ndarray, pixels: np.ndarray, known: np.ndarray, zoom: int) -> None:
+    """Bend `fill` to meet the known `pixels` along the rim, where detail finer than the matching leaves a hairline."""
+    rim = _rim(known)
+    for sigma in (min(zoom, 4), 1):
+        beside = 1 / (sigma * math.sqrt(2 * math.pi))  # a straight rim's blurred weight
+        fill += times(blur(times(pixels - fill, rim), sigma), 1 / np.maximum(blur(rim, sigma), beside))
+
+
+def _rim(known: np.ndarray) -> np.ndarray:
+    """[H, W, 1]: 1 on each known pixel beside an unknown one."""
+    return (known - cv2.erode(known, np.ones((3, 3), np.uint8)))[..., None].astype(np.float32)
 
 
 class _Level(NamedTuple):
@@ -162,17 +178,17 @@ class _Canvas:
         colours = slice(self.level.colours)
         tiles = squares(pixels, self.matches.sources * zoom, PATCH * zoom)
         fill = self.matches.blend(tiles, shifts[:, colours] * white, SHARPNESS if zoom > 1 else 1)
-        if zoom == 1:
-            self._regrain(fill, residual, white)
+        self._regrain(fill, residual, zoom, white)
         fill += enlarge(cv2.merge(cv2.split(correction * white)[colours]).reshape(*rest.shape[:2], -1), zoom)
         return fill
 
-    def _regrain(self, fill: np.ndarray, residual: np.ndarray, white: int) -> None:
+    def _regrain(self, fill: np.ndarray, residual: np.ndarray, zoom: int, white: int) -> None:
         """Blending unlike patches averages their grain away: raise it to the roughness that they had."""
         channel = np.s_[..., self.level.colours, None]
         expected = self.picture[self.matches.box.slices][channel] - residual[channel]
-        gain = np.square(blur(expected, 4) / (blur(_roughness(fill / white), 4) + TINY))
-        fill += times(fill - blur(fill, 1.5), gain.clip(1, MOST_GAIN) - 1)
+        reduced = shrink(fill, zoom)
+        gain = np.square(blur(expected, 4) / (blur(_roughness(reduced / white), 4) + TINY))
+        fill += times(fill - enlarge(blur(reduced, 1.5), zoom), enlarge(gain.clip(1, MOST_GAIN) - 1, zoom))
 
     def _fit(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Each match's shift of colour; the picture less their blend; and a smooth correction that hides the rim."""
@@ -182,9 +198,8 @@ class _Canvas:
         shifts = means.clip(-SHIFT, SHIFT)
         shifts[:, self.level.colours :] = 0
         residual = matches.blend(differences, -shifts, 1)
-        rim = cv2.morphologyEx(known := self._known(), cv2.MORPH_GRADIENT, np.ones((3, 3), np.uint8)) & known
-        weight = rim[..., None].astype(np.float32)
-        return shifts, residual, interpolate(times(residual.clip(-SEAM, SEAM), weight), weight)
+        rim = _rim(self._known())
+        return shifts, residual, interpolate(times(residual.clip(-SEAM, SEAM), rim), rim)
 
     def _known(self) -> np.ndarray:
         return (self.level.unknown[self.matches.box.slices][..., 0] < 0.5).view(np.uint8)

@@ -39,6 +39,9 @@ class Box(NamedTuple):
         x0, y0, x1, y1 = self
         return Box(max(x0 - margin, 0), max(y0 - margin, 0), min(x1 + margin, shape[1]), min(y1 + margin, shape[0]))
 
+    def overlap(self, other: "Box") -> "Box":
+        return Box(max(self.x0, other.x0), max(self.y0, other.y0), min(self.x1, other.x1), min(self.y1, other.y1))
+
     def scaled(self, factor: int) -> "Box":
         return Box(*(factor * edge for edge in self))
 

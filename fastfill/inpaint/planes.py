@@ -55,10 +55,10 @@ class Known:
 
     def __init__(self, pixels: np.ndarray, known: np.ndarray, white: int, zoom: int) -> None:
         self._pixels = pixels.astype(np.float32, copy=False) if pixels.dtype.kind == "f" else pixels
-        self._known, self.white, self.zoom = known.view(np.uint8), white, zoom
+        self.known, self.white, self.zoom = known.view(np.uint8), white, zoom
         colours, weights, rows = [], [], zoom * max(_STRIP // (zoom * known.shape[1]), 1)
         for top in range(0, len(known), rows):
-            strip, mask = self._pixels[top : top + rows], self._known[top : top + rows]
+            strip, mask = self._pixels[top : top + rows], self.known[top : top + rows]
             colours.append(shrink(np.atleast_3d(cv2.copyTo(strip, mask)).astype(np.float32), zoom) / white)
             weights.append(shrink(mask[..., None].astype(np.float32), zoom))
         self.weight = np.concatenate(weights)
@@ -73,9 +73,9 @@ class Known:
 
     def over(self, picture: np.ndarray) -> np.ndarray:
         """The crop as the photo stores it, showing the reduced `picture` wherever it is unknown."""
-        height, width = self._known.shape
+        height, width = self.known.shape
         out = cv2.resize(self.stored(picture * self.white), None, fx=self.zoom, fy=self.zoom)[:height, :width]
-        return cv2.copyTo(self._pixels, self._known, np.ascontiguousarray(out)).reshape(self._pixels.shape)
+        return cv2.copyTo(self._pixels, self.known, np.ascontiguousarray(out)).reshape(self._pixels.shape)
 
     def stored(self, values: np.ndarray) -> np.ndarray:
         """Floats from 0 to `white` in the photo's own type. This overwrites `values`."""
