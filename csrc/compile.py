@@ -118,12 +118,12 @@ def run(steps: Sequence[Step], folder: Path) -> Path:
     """Bring every step up to date, and return the last one's output. Nothing is locked, so any run can be cut short."""
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / "build.ninja").open("w", encoding="utf-8") as file:
-        writer = ninja.Writer(file)
+        writer = ninja.Writer(file)  # type: ignore[arg-type]
         writer.rule("object", "$run $in -o $out -MD -MF $out.d", depfile="$out.d")
         writer.rule("link", "$run $in -o $out")
         for output, inputs, command in steps:
             rule = "object" if output.endswith(".o") else "link"
-            writer.build(output, rule, list(map(str, inputs)), variables={"run": ninja.escape(shlex.join(command))})
+            writer.build([output], rule, list(map(str, inputs)), variables={"run": ninja.escape(shlex.join(command))})
     program = Path(ninja.BIN_DIR, "ninja")
     result = subprocess.run([program, "--quiet", "-C", folder], capture_output=True, text=True, errors="replace")
     if result.returncode:

@@ -193,7 +193,7 @@ def test_own_masks(tmp_path, mixed):
 
 
 @pytest.mark.parametrize(
-    ("loader", "device"),
+    ("loader", "place"),
     [
         pytest.param("dali", "cpu", marks=needs_dali),
         pytest.param("dali", "cuda", marks=[needs_dali, needs_gpu]),
@@ -201,13 +201,13 @@ def test_own_masks(tmp_path, mixed):
     ],
 )
 @pytest.mark.parametrize("size", [32, 112])
-def test_loaders_and_devices_agree(mixed, loader, device, size):
+def test_loaders_and_devices_agree(mixed, loader, place, size):
     config = replace(EVERYTHING, size=size)
-    ours, theirs = take(mixed, config, 20), take(mixed, replace(config, loader=loader), 20, device=device)
-    assert (ours.image - theirs.image).abs().mean((1, 2, 3)).max() * 127.5 < (0.6 if device == "cpu" else 3)
+    ours, theirs = take(mixed, config, 20), take(mixed, replace(config, loader=loader), 20, device=place)
+    assert (ours.image - theirs.image).abs().mean((1, 2, 3)).max() * 127.5 < (0.6 if place == "cpu" else 3)
     assert (ours.guide != theirs.guide).float().mean() < 0.005  # edges follow the pixels
     assert torch.equal(ours.guide[:, :2], theirs.guide[:, :2])
-    assert (ours.hole != theirs.hole).float().mean() <= (0 if device == "cpu" else 1e-4)
+    assert (ours.hole != theirs.hole).float().mean() <= (0 if place == "cpu" else 1e-4)
     assert torch.equal(ours.boxes, theirs.boxes)
 
 

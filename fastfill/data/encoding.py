@@ -82,14 +82,15 @@ def _to_srgb(photo: Photo) -> Photo:
         rgb = ImageCms.profileToProfile(image, profile, ImageCms.createProfile("sRGB"), outputMode="RGB")
     except (KeyError, ImageCms.PyCMSError):  # no profile, or one that no viewer could use either
         rgb = image.convert("RGB")
-    pixels = np.asarray(rgb) if photo.alpha is None else np.dstack([np.asarray(rgb), photo.eight_bit().alpha])
+    alpha = photo.eight_bit().alpha
+    pixels = np.asarray(rgb) if alpha is None else np.dstack([np.asarray(rgb), alpha])
     info = {key: value for key, value in photo.info.items() if key not in COLOUR_KEYS}
     return replace(photo, pixels=pixels, mode="RGB" if photo.alpha is None else "RGBA", info=info, indexed=None)
 
 
 def _jpeg(photo: Photo, quality: int | None) -> bytes:
     opaque = replace(photo, pixels=photo.colour, mode=photo.mode.removesuffix("A"), indexed=None).eight_bit()
-    options = dict(photo.lossy if photo.lossy and photo.format == "JPEG" else NEW_JPEG)
+    options: dict[str, Any] = dict(photo.lossy if photo.lossy and photo.format == "JPEG" else NEW_JPEG)
     if quality is not None:
         options |= {"quality": quality, "qtables": None}
     options |= _pick(photo, "icc_profile", "dpi", "exif", "xmp", "comment")
@@ -154,7 +155,8 @@ def _tiff(photo: Photo) -> bytes:
     if "photoshop" in photo.info:
         tags[Tag.IPTCNAA] = photo.info["photoshop"][IPTC_RESOURCE]
     if "dpi" in photo.info and Tag.XResolution not in tags:
-        tags[Tag.XResolution], tags[Tag.YResolution], tags[Tag.ResolutionUnit] = *photo.info["dpi"], 2
+        tags[Tag.XResolution], tags[Tag.YResolution] = photo.info["dpi"]
+        tags[Tag.ResolutionUnit] = 2
     if photo.indexed is not None and photo.alpha is None:
         return _save(photo.indexed, "TIFF", {"exif": tags})
 
@@ -163,7 +165,8 @@ def _tiff(photo: Photo) -> bytes:
         raise InputError("few programs read a 16-bit grey TIFF with alpha; choose PNG")
     height, width, channels = pixels.shape
     steps = np.diff(pixels, axis=1, prepend=pixels.dtype.type(0))
-    data = zlib.compress(steps.astype(pixels.dtype.newbyteorder(tags.endian or ">"), order="C").data, 3)  # type: ignore[arg-type]
+    order = pixels.dtype.newbyteorder("<" if tags.endian == "<" else ">")
+    data = zlib.compress(steps.astype(order, order="C").data, 3)
     tags.update(
         {
             Tag.ImageWidth: width,

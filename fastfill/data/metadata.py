@@ -38,7 +38,7 @@ def clean_info(image: Image.Image, size: tuple[int, int]) -> dict[str, Any]:
     """`image`'s metadata, under the keys of Pillow's `info`, for an upright copy of `size` = (width, height)."""
     info = {key: value for key, value in image.info.items() if isinstance(key, str)}
     text = {key: value for key, value in info.items() if isinstance(value, str)}
-    kept = {
+    kept: dict[str, Any] = {
         key: value
         for key, value in text.items()
         if not key.startswith(("Raw profile type", "XML:", "compression")) and not _BASE64_PICTURE.search(value)

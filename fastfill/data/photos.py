@@ -193,7 +193,7 @@ def _direct_colours(image: Image.Image) -> tuple[np.ndarray, str]:
     step = max(1, 2**20 // image.width)
     for top in range(0, image.height, step):  # in strips, because Pillow's own way copies the whole photo twice
         strip = image.crop((0, top, image.width, min(top + step, image.height)))
-        pixels[top : top + step] = np.atleast_3d(strip if strip.mode == mode else strip.convert(mode))
+        pixels[top : top + step] = np.atleast_3d(np.asarray(strip if strip.mode == mode else strip.convert(mode)))
     return pixels, mode
 
 
@@ -211,7 +211,7 @@ def _sixteen_bit(photo: Photo, image: Image.Image, file: BinaryIO, grey: bool) -
         pixels = _with_key(pixels, image.info.get("transparency"))
         pixels = pixels if image.format == "TIFF" else _upright(pixels, image)  # both libraries turn a TIFF themselves
         # OpenCV misreads some layouts without a word, so Pillow's high bytes must agree.
-        if np.array_equal(pixels[..., 0] >> 8, photo.pixels[..., 0]):
+        if np.array_equal(pixels[..., 0] // 256, photo.pixels[..., 0]):
             return replace(photo, pixels=pixels, mode=MODES[pixels.shape[2]])
     raise InputError(
         f"this kind of 16-bit {photo.mode} file is not supported; save it as an interleaved RGB TIFF or PNG"

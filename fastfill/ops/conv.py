@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.grad import conv2d_weight
 
 from fastfill.ops import epilogue
 from fastfill.ops.checks import autocast, check_companion, check_image, check_positive, operand
@@ -193,7 +194,7 @@ def weight_grad(
     It is differentiable only without the scales.
     """
     x, g = (t if s is None else t * s.to(t.dtype) for t, s in ((x, x_scale), (g, g_scale)))
-    dweight = torch.nn.grad.conv2d_weight(x, (g.shape[1], x.shape[1], k, k), g, stride, padding, dilation)
+    dweight = conv2d_weight(x, (g.shape[1], x.shape[1], k, k), g, stride, padding, dilation)
     return dweight.to(sum_dtype(x)) * weight_gain
 
 

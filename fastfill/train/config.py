@@ -63,8 +63,8 @@ class DiscriminatorConfig:
     semantic_size: int = 224
     backbone: str = "openai/clip-vit-base-patch32"
     projected_stages: int = 3
-    projected_width: int = 64
-    patch_width: int = 32
+    projected_width: int = 48
+    patch_width: int = 16
 
     def __post_init__(self) -> None:
         _check(self, "discriminator.", **{f.name: 8 if f.name.endswith("size") else 1 for f in fields(self)})
@@ -145,6 +145,7 @@ PRESETS = {
             semantic=0.02,
             semantic_object=0.02,
             projected=0.1,
+            patch=0.05,
             perceptual=(1.0, 1.5, 2.0),
             pixel=1.0,
             backbone="microsoft/resnet-18",

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -43,7 +42,7 @@ class Muon(torch.optim.Adam):
         )
 
     @torch.no_grad()
-    def step(self, closure: Any = None) -> None:
+    def step(self) -> None:  # type: ignore[override]
         rate, alike = self.param_groups[0]["lr"], defaultdict(list)
         for weight in self.param_groups[1]["params"]:
             if weight.grad is not None:
