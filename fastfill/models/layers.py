@@ -11,12 +11,18 @@ from fastfill.data.categories import NAMES
 from fastfill.ops import LINEAR, LRELU, Activation
 
 
+def _normal(*shape: int, std: float = 1) -> nn.Parameter:
+    """A model that is being loaded is built on the meta device, where drawing would import PyTorch's compiler."""
+    weight = torch.empty(shape)
+    return nn.Parameter(weight if weight.is_meta else weight.normal_(0, std))
+
+
 class Linear(nn.Module):
     """`rate` multiplies the layer's learning rate."""
 
     def __init__(self, cin: int, cout: int, *, act: Activation = LINEAR, bias_init: float = 0, rate: float = 1) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.normal(0, 1 / rate, (cout, cin)))
+        self.weight = _normal(cout, cin, std=1 / rate)
         self.bias = nn.Parameter(torch.full((cout,), bias_init / rate))
         self.act, self.rate, self.gain = act, rate, rate / math.sqrt(cin)
 
@@ -34,7 +40,7 @@ class Conv(nn.Module):
         self, cin: int, cout: int, k: int, *, down: int = 1, act: Activation = LRELU, bias: bool = True, gain: float = 1
     ) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.randn(cout, cin, k, k))
+        self.weight = _normal(cout, cin, k, k)
         self.bias = nn.Parameter(torch.zeros(cout)) if bias else None
         self.act, self.down, self.gain = act, down, gain / math.sqrt(cin * k * k)
 
@@ -50,7 +56,7 @@ class ModulatedConv(nn.Module):
     def __init__(self, cin: int, cout: int, k: int, code: int, *, up: int = 1, act: Activation = LRELU) -> None:
         super().__init__()
         self.style = Linear(code, cin, bias_init=1)
-        self.weight = nn.Parameter(torch.randn(cout, cin, k, k))
+        self.weight = _normal(cout, cin, k, k)
         self.bias = nn.Parameter(torch.zeros(cout))
         self.act, self.up, self.gain = act, up, 1 / math.sqrt(cin * k * k)
 
@@ -78,7 +84,7 @@ class GuideEmbedding(nn.Module):
 
     def __init__(self, width: int, patch: int = 1) -> None:
         super().__init__()
-        self.table = nn.Parameter(torch.randn(len(NAMES), width))
+        self.table = _normal(len(NAMES), width)
         self.patch = patch
         self.channels = width + 2 * patch * patch
 
