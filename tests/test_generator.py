@@ -1,5 +1,6 @@
 import dataclasses
 import json
+from pathlib import Path
 
 import pytest
 import safetensors.torch
@@ -121,3 +122,11 @@ def test_a_pickle_is_refused(tmp_path):
 def test_the_bundled_model_is_small_and_takes_every_guide():
     assert BUNDLED.stat().st_size < 15e6
     assert sorted(load_model().config.guides) == sorted(GENERATORS["compact"].guides)
+
+
+@torch.no_grad()
+def test_a_stored_model_of_format_1_gives_the_fill_that_it_gave():
+    folder = Path(__file__).with_name("stored")
+    case = safetensors.torch.load_file(folder / "fill-1.safetensors")
+    expected = case.pop("result")
+    assert_near(load_model(folder / "model-1.safetensors")(**case), expected, tolerance=1e-3)
