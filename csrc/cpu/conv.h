@@ -19,6 +19,9 @@ inline int even_block(i64 tiles, i64 most, int teams) {
     return int(round_up((tiles + blocks - 1) / blocks, FEWEST_ROWS));
 }
 
+// Odd multiples of a cache line spread a matrix's rows over the cache's sets.
+inline i64 spread(i64 floats) { return (floats + 15) / 32 * 32 + 16; }
+
 inline int threads_for(const Tiling& t) {
     return threads_for(t.points * ((t.tiles() + 16) * t.depth * t.padded_width() / 16));
 }
@@ -36,7 +39,7 @@ void convolve_by(const Method& method, const Convolution& p, WeightCache& cache)
     // With too few tiles for a block each, the threads share every block, and each reads only part of the weights.
     const bool shared = threads > 1 && points * per_point > CACHED_WEIGHTS && tiles < most * ranks(threads);
     const int block = even_block(tiles, shared ? most * ranks(threads) : most, shared ? 1 : ranks(threads));
-    const i64 blocks = ceil_div(tiles, block), slot = (i64(block) * per_tile + 15) / 32 * 32 + 16;
+    const i64 blocks = ceil_div(tiles, block), slot = spread(i64(block) * per_tile);
 
     // A thread on its own writes each point's results over the values of the point before, which halves its cache use.
     const i64 lead = shared ? points * slot : slot;
@@ -98,8 +101,6 @@ void weight_grad_by(const Method& method) {
     const bool shared = threads > 1 && points * per_point > CACHED_WEIGHTS;
     const int teams = shared ? 1 : ranks(threads);
     const int block = even_block(tiles, points == 1 ? 96 : shared ? 64 : 32, teams);
-    // Odd multiples of a cache line spread a matrix's rows over the cache's sets.
-    const auto spread = [](i64 floats) { return (floats + 15) / 32 * 32 + 16; };
     const i64 x_row = spread(depth), g_row = spread(width), x_slot = spread(block * x_row),
               g_slot = spread(block * g_row);
     const Scratch memory(shared ? 1 : threads, points * (x_slot + g_slot + per_point));

@@ -1,6 +1,6 @@
 """Training and evaluation holes, as batched tensor code. Masks here are bool [N, S, S], true in the hole."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 
 import cv2
@@ -15,7 +15,6 @@ from fastfill.data.guides import nearest
 from fastfill.data.plan import stream, uniforms
 
 Streams = Sequence[np.random.Generator]
-Maker = Callable[[Streams, Tensor], Tensor]  # (a stream per sample, things [N, S, S] numbered from 1) -> masks
 
 TRIES = 8
 SILHOUETTE = 128  # px

@@ -11,14 +11,14 @@ from torch import Tensor
 from torch.utils.dlpack import from_dlpack, to_dlpack
 
 from fastfill.errors import InputError
+from fastfill.ops.epilogue import NO_EPILOGUE
+from fastfill.ops.upfirdn import by_axis, layout
 
 native = importlib.import_module("fastfill._cpu")
 if _wanted := os.environ.get("FASTFILL_ISA"):
     if _wanted not in native.instruction_sets():
         raise InputError(f"FASTFILL_ISA is {_wanted!r}, but this machine runs {', '.join(native.instruction_sets())}")
     native.select(_wanted)
-
-_NO_EPILOGUE = (None, None, None, None, None, 1.0, 1.0, float("inf"))
 
 # Packed weights live as long as the memory that they were packed from.
 _packed: weakref.WeakKeyDictionary[torch.UntypedStorage, Any] = weakref.WeakKeyDictionary()
@@ -62,10 +62,6 @@ def join(a: Tensor, b: Tensor) -> Tensor:
     return from_dlpack(native.join(_first(a), _lend(b)))
 
 
-def keeps_planes(x: Tensor, tail: Sequence[Any]) -> bool:
-    return x.is_contiguous() and all(t is None for t in tail[:5]) and tuple(tail[5:]) == _NO_EPILOGUE[5:]
-
-
 def upfirdn(
     x: Tensor,
     f: Tensor,
@@ -76,12 +72,12 @@ def upfirdn(
     gain: float,
     *tail: Any,
 ) -> Tensor:
-    planar, source = keeps_planes(x, tail), _first(x)
-    if f.ndim == 1 and len(f) > 4 and not planar:  # a long separable filter is cheaper one axis at a time
-        across = (up[0], 1), (down[0], 1), (*pad[:2], 0, 0)
-        source = native.upfirdn(source, _lend(f[None]), *across, flip, 1.0, planar, _NO_EPILOGUE)
-        f, up, down, pad = f[:, None], (1, up[1]), (1, down[1]), (0, 0, *pad[2:])
-    return from_dlpack(native.upfirdn(source, _lend(f), up, down, pad, flip, gain, planar, _tail(tail)))
+    planar, source = layout(x, *tail) == torch.contiguous_format, _first(x)
+    # The kernel for planes separates a filter by itself.
+    *before, (f, *geometry) = [(f, up, down, pad)] if planar else by_axis(f, up, down, pad)
+    for taps, *across in before:
+        source = native.upfirdn(source, _lend(taps), *across, flip, 1.0, planar, NO_EPILOGUE)
+    return from_dlpack(native.upfirdn(source, _lend(f), *geometry, flip, gain, planar, _tail(tail)))
 
 
 def demodulation(weight: Tensor, power: Tensor, weight_gain: float) -> Tensor:

@@ -34,6 +34,11 @@ LRELU = Activation(slope=0.2, gain=math.sqrt(2), clamp=256.0)
 NO_EPILOGUE = (None, None, None, None, None, *LINEAR)
 
 
+def is_plain(tail: Sequence[Any]) -> bool:
+    """Whether these eight arguments leave x as it is."""
+    return all(t is None for t in tail[:5]) and tuple(tail[5:]) == LINEAR
+
+
 def arguments(
     x: Tensor,
     shape: Sequence[int],

@@ -51,9 +51,9 @@ def upfirdn2d(
     return finish(upfirdn, x, f, ups, downs, pads, bool(flip_filter), float(gain), *tail)
 
 
-def upsample2d(x: Tensor, add: Tensor | None = None) -> Tensor:
-    """Twice the size through the [1, 3, 3, 1] filter, plus `add`."""
-    return upfirdn2d(x, binomial(x), up=2, padding=[2, 1, 2, 1], gain=4, add=add)
+def upsample2d(x: Tensor) -> Tensor:
+    """Twice the size through the [1, 3, 3, 1] filter."""
+    return upfirdn2d(x, binomial(x), up=2, padding=[2, 1, 2, 1], gain=4)
 
 
 def downsample2d(x: Tensor) -> Tensor:
@@ -83,8 +83,17 @@ def output_shape(x: Tensor, f: Tensor, up: Sequence[int], down: Sequence[int], p
 
 def layout(x: Tensor, *args: Any) -> torch.memory_format:
     """A contiguous input stays so, unless there is an epilogue."""
-    plain = all(t is None for t in args[-8:-3]) and tuple(args[-3:]) == LINEAR
-    return torch.contiguous_format if plain and x.is_contiguous() else torch.channels_last
+    return torch.contiguous_format if epilogue.is_plain(args[-8:]) and x.is_contiguous() else torch.channels_last
+
+
+def by_axis(f: Tensor, up: Sequence[int], down: Sequence[int], pad: Sequence[int]) -> list[tuple[Any, ...]]:
+    """(f, up, down, pad) of each pass that a kernel makes. A long separable filter is cheaper one axis at a time."""
+    if f.ndim == 2 or len(f) <= 4:
+        return [(f, up, down, pad)]
+    return [
+        (f[None], (up[0], 1), (down[0], 1), (*pad[:2], 0, 0)),
+        (f[:, None], (1, up[1]), (1, down[1]), (0, 0, *pad[2:])),
+    ]
 
 
 @primitive(layout)

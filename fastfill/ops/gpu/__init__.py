@@ -48,8 +48,7 @@ def _cudnn_convolve(x: Tensor, weight: Tensor, styles: Tensor | None, *rest: Any
         styles, scale = least.expand(-1, x.shape[1], 1, 1) if styles is None else styles * least, scale / least
     weight = layout.packed(weight, weight_gain, x.dtype)
     y = _conv.convolve.reference(_channels_last(_multiply(x, styles)), weight, None, *geometry, 1.0, *NO_EPILOGUE)
-    plain = scale is None and all(t is None for t in tail[:4]) and tuple(tail[4:]) == _epilogue.LINEAR
-    return _channels_last(y) if plain else pointwise(y, scale, *tail)
+    return _channels_last(y) if _epilogue.is_plain((scale, *tail)) else pointwise(y, scale, *tail)
 
 
 def _convolve_shortlist(x: Tensor, weight: Tensor, _: Any, transposed: bool, stride: int, *rest: Any) -> list[str]:

@@ -11,8 +11,8 @@ from torch.utils.dlpack import to_dlpack
 from fastfill.kernels import layout
 from fastfill.ops import backend
 from fastfill.ops.epilogue import NO_EPILOGUE
+from fastfill.ops.upfirdn import by_axis, output_shape
 from fastfill.ops.upfirdn import layout as upfirdn_layout
-from fastfill.ops.upfirdn import output_shape
 
 
 def native() -> Any:
@@ -62,10 +62,10 @@ def upfirdn(
 
     if memory_format == torch.channels_last:
         x = layout.pixels(x, x.dtype)
-    if f.ndim == 1 and len(f) > 4:  # a long separable filter is cheaper one axis at a time
-        x = run(x, f[None], [(up[0], 1), (down[0], 1), (*pad[:2], 0, 0)], 1.0, NO_EPILOGUE)
-        return run(x, f[:, None], [(1, up[1]), (1, down[1]), (0, 0, *pad[2:])], gain, tail)
-    return run(x, f, (up, down, pad), gain, tail)
+    *before, (f, *geometry) = by_axis(f, up, down, pad)
+    for taps, *across in before:
+        x = run(x, taps, across, 1.0, NO_EPILOGUE)
+    return run(x, f, geometry, gain, tail)
 
 
 def _crop(image: Tensor, boxes: Tensor, patches: Tensor, adjoint: bool) -> Tensor:
