@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 #include <tuple>
 
 #include "bodies/upfirdn.h"
@@ -28,6 +29,7 @@ Epilogue<T> checked_epilogue(const EpilogueArguments& arguments, const Shape& sh
     e.bias = operand(floats, "bias", bias, {shape[0], shape[1], 1, 1});
     e.add = operand(elements, "add", add, shape), e.skip = operand(elements, "skip", skip, shape);
     e.slope = slope, e.gain = gain, e.clamp = clamp;
+    e.linear = slope == 1 && gain == 1 && std::isinf(clamp);
     return e;
 }
 

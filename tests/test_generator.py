@@ -5,14 +5,17 @@ from pathlib import Path
 import pytest
 import safetensors.torch
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from op_oracle import assert_near
 from torch.utils.flop_counter import FlopCounterMode
 
 from fastfill import InputError, ops
+from fastfill.data.boxes import Box
 from fastfill.models.config import GENERATORS, GeneratorConfig
 from fastfill.models.file import BUNDLED, load_model, save_model
 from fastfill.models.generator import Generator
-from fastfill.models.prefill import push_pull
+from fastfill.ops.frames import push_pull
 
 PLAIN = GeneratorConfig(32, widths=(10, 20, 24), spectral=(4, 8, 12), code=12, latent=6, mapping_layers=2, embedding=3)
 CONFIGS = {"like paper": PLAIN, "like compact": dataclasses.replace(PLAIN, patch=2, prefill=True)}
@@ -61,6 +64,17 @@ def test_kernels_match_the_reference_for_every_weight(device, config):
         assert_near(results[0][name], expected, name, tolerance=1e-3)
 
 
+@pytest.mark.parametrize("config", CONFIGS.values(), ids=CONFIGS)
+@torch.no_grad()
+def test_the_kernels_for_inference_match_the_reference(device, config):
+    generator, inputs = scene(config, 45, 70)
+    with ops.use_backend("fused"):
+        actual = generator.to(device)(*(t.to(device) for t in inputs))
+    with ops.use_backend("reference"):
+        expected = generator.cpu().double()(*(t.double() if t.is_floating_point() else t for t in inputs))
+    assert_near(actual, expected, tolerance=2e-4)
+
+
 @pytest.mark.parametrize("size", [(1, 1), (5, 64), (36, 42)])
 @pytest.mark.parametrize("config", CONFIGS.values(), ids=CONFIGS)
 @torch.no_grad()
@@ -70,6 +84,30 @@ def test_only_the_hole_changes_and_its_content_is_unseen(config, size):
     assert y.isfinite().all()
     assert torch.equal(y * (1 - hole), image * (1 - hole))
     assert torch.equal(y, generator(image + 5 * hole, hole, *rest))
+
+
+@pytest.mark.parametrize("backend", ["fused", "reference"])
+@pytest.mark.parametrize("config", CONFIGS.values(), ids=CONFIGS)
+@given(size=st.tuples(st.integers(1, 90), st.integers(1, 90)), data=st.data())
+@settings(max_examples=20)
+@torch.no_grad()
+def test_a_box_around_the_hole_does_not_change_the_result(config, backend, size, data):
+    generator, (image, hole, *rest) = scene(config, *size)
+    (y0, y1), (x0, x1) = (sorted(data.draw(st.sets(st.integers(0, side), min_size=2, max_size=2))) for side in size)
+    hole.zero_()[:, :, y0:y1, x0:x1] = 1
+    with ops.use_backend(backend):
+        assert_near(generator(image, hole, *rest, Box(x0, y0, x1, y1)), generator(image, hole, *rest))
+
+
+@torch.no_grad()
+def test_a_box_saves_work():
+    generator, inputs = scene(PLAIN, 96, 96)
+    counts = []
+    for box in (Box(40, 40, 56, 56), None):
+        with ops.use_backend("reference"), FlopCounterMode(display=False) as counter:
+            generator(*inputs, box)
+        counts.append(counter.get_total_flops())
+    assert counts[0] < 0.8 * counts[1]
 
 
 @torch.no_grad()

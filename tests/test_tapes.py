@@ -3,6 +3,7 @@ import weakref
 import pytest
 import torch
 from fill_helpers import small_config
+from op_oracle import assert_near
 
 from fastfill import ops
 from fastfill.inpaint import tapes
@@ -35,6 +36,20 @@ def test_a_tape_gives_the_networks_result_for_new_inputs_and_new_weights(name, b
         with ops.use_backend(backend):
             assert torch.equal(runtime(*inputs), network.forward(*inputs))
     assert len(calls) == tapes.RECORDED_PASS
+
+
+@torch.no_grad()
+def test_holes_that_move_about_are_each_filled():
+    torch.manual_seed(0)
+    network = NETWORKS["compact"]()
+    for weight in network.parameters():
+        weight.data += 0.1 * torch.randn_like(weight)
+    runtime, drawn = TorchRuntime(network, "cpu"), network.sample(2, 100, 70, torch.default_generator)
+    for y, x in [(3, 3), (9, 20), (31, 31), (0, 0), (20, 5), (99, 69), (40, 33)]:
+        image, hole = torch.randn(2, 3, 100, 70), torch.zeros(2, 1, 100, 70)
+        hole[0, 0, y, x] = hole[1, 0, y // 2, x] = 1
+        assert_near(runtime(image, hole, None, *drawn), network(image, hole, None, *drawn))
+    assert len(runtime._run._tapes) == 1
 
 
 def test_a_tape_tells_equal_inputs_apart_and_frees_what_is_spent():

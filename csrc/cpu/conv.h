@@ -3,6 +3,7 @@
 
 #include "direct.h"
 #include "packing.h"
+#include "patches.h"
 #include "winograd.h"
 
 namespace fastfill::ISA {
@@ -10,7 +11,7 @@ namespace fastfill::ISA {
 // Sizes in floats, tuned on an Ice Lake Xeon (48 KB of L1, 1.25 MB of L2).
 constexpr i64 CACHED_WEIGHTS = 160 << 10;  // packed weights up to this size stay in L2 from block to block
 constexpr i64 LARGE_WEIGHTS = 2 << 20;     // past this they come from memory, and must serve more tiles each time
-constexpr i64 WINOGRAD_BLOCK = 112 << 10, DIRECT_BLOCK = 16 << 10;
+constexpr i64 WINOGRAD_BLOCK = 64 << 10, DIRECT_BLOCK = 16 << 10;
 constexpr int TILES = 24;  // a multiple of the rows of every register block
 
 // The largest multiple of FEWEST_ROWS up to about `most` that cuts `tiles` into equal blocks, as many for each team.
@@ -26,64 +27,92 @@ inline int threads_for(const Tiling& t) {
     return threads_for(t.points * ((t.tiles() + 16) * t.depth * t.padded_width() / 16));
 }
 
+// Some of the results of each point, and the weights that make them.
+struct Panel {
+    const float* weights;
+    i64 per_matrix;
+    int depth, column, width;
+};
+
+// The first method gathers for all of them, so the others must read the leading channels of its input.
 template <class Method>
-void convolve_by(const Method& method, const Convolution& p, WeightCache& cache) {
-    const auto packed = packed_weights(method, p, cache);
-    const int threads = threads_for(method), points = method.points, panels = method.panels();
-    const int depth = method.depth, width = method.padded_width();
-    const i64 tiles = method.tiles(), per_point = method.weights_per_point();
-    const int per_tile = std::max(round_up(depth, L), width);
+void convolve_by(std::initializer_list<Method> methods) {
+    const Method& method = *methods.begin();
+    std::vector<std::shared_ptr<const WeightCache::Packed>> packed;
+    std::vector<Panel> panels;
+    int width = 0;
+    i64 weights = 0;
+    for (const Method& each : methods) {
+        const float* values = packed.emplace_back(packed_weights(each))->values.get();
+        for (int i = 0; i < each.panels(); ++i)
+            panels.push_back({values + i64(each.first_column(i)) * each.depth, each.weights_per_matrix(), each.depth,
+                              width + each.first_column(i), each.panel_width(i)});
+        width += each.padded_width(), weights += each.weights();
+    }
+    const int threads = threads_for(method), points = method.points, count = int(panels.size());
+    const int per_tile = std::max(round_up(method.depth, L), width);
+    const i64 tiles = method.tiles();
 
     const i64 fitting = (points > 1 ? WINOGRAD_BLOCK : DIRECT_BLOCK) / (i64(points) * per_tile) / TILES;
-    const i64 most = TILES * std::max<i64>(fitting, points == 1 || points * per_point > LARGE_WEIGHTS ? 2 : 1);
+    const i64 most = TILES * std::max<i64>(fitting, points == 1 || weights > LARGE_WEIGHTS ? 2 : 1);
     // With too few tiles for a block each, the threads share every block, and each reads only part of the weights.
-    const bool shared = threads > 1 && points * per_point > CACHED_WEIGHTS && tiles < most * ranks(threads);
+    const bool shared = threads > 1 && weights > CACHED_WEIGHTS && tiles < most * ranks(threads);
     const int block = even_block(tiles, shared ? most * ranks(threads) : most, shared ? 1 : ranks(threads));
     const i64 blocks = ceil_div(tiles, block), slot = spread(i64(block) * per_tile);
 
     // A thread on its own writes each point's results over the values of the point before, which halves its cache use.
     const i64 lead = shared ? points * slot : slot;
     const Scratch memory(shared ? 1 : threads, lead + points * slot), scratch(threads, method.gather_scratch());
+    const auto weights_of = [&](int product) {
+        return panels[product % count].weights +
+               Method::matrix_of(product / count) * panels[product % count].per_matrix;
+    };
     std::atomic<i64> tickets{0};
     parallel(threads, [&](Team everyone) {
         const Team team = shared ? everyone : Team{};
         float* const base = memory[shared ? 0 : everyone.rank];
         const Slots values{base + lead, L, slot, i64(block) * L}, results{base, width, slot, L};
         const auto range = [&](i64 i) { return Range{std::min(i * block, tiles), std::min((i + 1) * block, tiles)}; };
-        const Range products = team.share({0, i64(points) * panels});
+        const Range products = team.share({0, i64(points) * count});
         for (i64 current = shared ? 0 : tickets++, next; current < blocks; current = next) {
             // The last blocks are not claimed early, or one thread could take them all.
             const bool early = shared || current + 2 * everyone.size < blocks;
             next = shared ? current + 1 : early ? tickets++ : blocks;
             const Range all = range(current), mine = team.share(all);
-            const int rows = int(all.size()), groups = ceil_div(rows, ROWS);
+            const int rows = int(all.size());
             method.for_each_run(
                 mine, [&](Run run, i64 t) { method.gather(run, values.from(t - all.begin), scratch[everyone.rank]); });
             team.wait();
 
             Lookahead activations;
-            method.for_each_run(mine, [&](Run run, i64) { method.look_at_output(run, activations); });
+            for (const Method& each : methods)
+                method.for_each_run(mine, [&](Run run, i64) { each.look_at_output(run, activations); });
             method.for_each_run(team.share(range(next)), [&](Run run, i64) { method.look_at_input(run, activations); });
-            activations.divide(products.size() * groups, depth);
-            for (i64 i = products.begin; i < products.end; ++i) {
-                const int point = int(i / panels), column = int(i % panels) * PANEL;
-                const float* weights = &packed->values[point * per_point + i64(column) * depth];
+            activations.divide(products.size() * ceil_div(rows, block_rows(panels[0].width)), method.depth);
+            for (int i = int(products.begin); i < products.end; ++i) {
+                const int point = i / count, following = i + 1 < products.end ? i + 1 : int(products.begin);
+                const Panel& panel = panels[i % count];
                 const Product product{values.at(0, point, 0),
-                                      weights,
-                                      results.at(0, point, column),
+                                      weights_of(i),
+                                      results.at(0, point, panel.column),
                                       values.vector,
                                       0,
                                       width,
-                                      depth,
+                                      panel.depth,
                                       false};
-                const int columns = method.panel_width(column / PANEL);
-                const i64 pace = std::min(ceil_div(4 * PANEL, groups), 64);
-                const char* following = reinterpret_cast<const char*>(weights + i64(columns) * depth) - pace * depth;
-                multiply<Order::BLOCKED>(product, rows, columns,
-                                         [&] { return Prefetches{activations(), {following += pace * depth, pace}}; });
+                const int groups = ceil_div(rows, block_rows(panel.width));
+                const i64 pace = std::min(ceil_div(4 * panels[following % count].width, groups), 64);
+                const char* ahead = reinterpret_cast<const char*>(weights_of(following)) - pace * panel.depth;
+                multiply<Order::BLOCKED>(product, rows, panel.width, [&] {
+                    return Prefetches{activations(), {ahead += pace * panel.depth, pace}};
+                });
             }
             team.wait();
-            method.for_each_run(mine, [&](Run run, i64 t) { method.scatter(run, results.from(t - all.begin)); });
+            Slots from = results;
+            for (const Method& each : methods) {
+                method.for_each_run(mine, [&](Run run, i64 t) { each.scatter(run, from.from(t - all.begin)); });
+                from.data += each.padded_width();
+            }
             if (!early) next = tickets++;
         }
     });
@@ -125,13 +154,13 @@ void weight_grad_by(const Method& method) {
             method.for_each_run(team.share(range(first + block)), [&](Run run, i64) {
                 method.look_at_input(run, activations), method.look_at_output(run, activations);
             });
-            activations.divide(products.size() * ceil_div(depth, ROWS), block);
+            activations.divide(products.size() * ceil_div(depth, block_rows(method.panel_width(0))), block);
             for (i64 i = products.begin; i < products.end; ++i) {
-                const int point = int(i / panels), column = int(i % panels) * PANEL;
+                const int point = int(i / panels), column = method.first_column(int(i % panels));
                 const Product product{
                     x.at(0, point, 0), g.at(0, point, column), sums.at(0, point, column), x_row, g_row, width,
                     int(all.size()),   first > part.begin};
-                multiply<Order::TRANSPOSED>(product, depth, method.panel_width(column / PANEL),
+                multiply<Order::TRANSPOSED>(product, depth, method.panel_width(int(i % panels)),
                                             [&] { return Prefetches{activations(), {}}; });
             }
             team.wait();
@@ -149,7 +178,8 @@ void weight_grad_by(const Method& method) {
 // scattering a value as long as some 12 multiply-adds.
 inline i64 cost(const Tiling& t) {
     const i64 tiles = round_up(t.tiles(), FEWEST_ROWS), width = t.padded_width();
-    return t.points * ((tiles + 24) * t.depth * width + 12 * tiles * (round_up(t.depth, L) + width));
+    return (t.points * tiles + 24 * t.matrices) * t.depth * width +
+           12 * t.points * tiles * (round_up(t.depth, L) + width);
 }
 
 // Calls run(method) with the cheapest of the methods.
@@ -159,7 +189,8 @@ void cheapest(Run&& run, const Methods&... methods) {
     (void)((cost(methods) <= least && (run(methods), true)) || ...);
 }
 
-template <bool MAY_TRANSPOSE, class Run>
+// The gradient of the weights has no use for transposed methods, nor room in the cache for the large strided one.
+template <bool FORWARD, class Run>
 void choose(const Convolution& p, Run&& run) {
     const Geometry& g = p.geometry;
     const Direct direct(p);
@@ -167,12 +198,31 @@ void choose(const Convolution& p, Run&& run) {
                              i64(p.x.n) * g.dilation * g.dilation < 1 << 30;
     if (g.k != 3 || g.stride > 2 || (g.dilation > 1 && !interleaved)) return run(direct);
     if (g.stride == 1) return cheapest(run, direct, Winograd<SMALL>(p), Winograd<LARGE>(p));
-    if (!g.transposed) return cheapest(run, direct, Winograd<DOWN>(p));
-    if constexpr (MAY_TRANSPOSE) cheapest(run, direct, Winograd<UP>(p));
+    if constexpr (!FORWARD)
+        cheapest(run, direct, Winograd<SMALL_DOWN>(p));
+    else if (g.transposed)
+        cheapest(run, direct, Winograd<SMALL_UP>(p), Winograd<LARGE_UP>(p));
+    else
+        cheapest(run, direct, Winograd<SMALL_DOWN>(p), Winograd<LARGE_DOWN>(p));
 }
 
-inline void convolve(const Convolution& p, WeightCache& cache) {
-    if (p.x.n) choose<true>(p, [&](const auto& method) { convolve_by(method, p, cache); });
+inline void convolve(const Convolution& p) {
+    if (!p.x.n) return;
+    if (!reads_patches(p)) return choose<true>(p, [](const auto& method) { convolve_by({method}); });
+    const Direct direct(p);
+    convolve_patches(direct, p, packed_weights(direct)->values.get(), threads_for(direct));
+}
+
+// Where the second input is the leading channels of the first, Winograd's method transforms them once for both.
+inline void convolve_pair(const Convolution& a, const Convolution& b) {
+    const bool nested =
+        a.x.data == b.x.data && a.x.c >= b.x.c && a.x.sn == b.x.sn && a.x.sh == b.x.sh && a.x.sw == b.x.sw;
+    if (!a.x.n) return;
+    choose<true>(a, [&](const auto& method) {
+        using Method = std::decay_t<decltype(method)>;
+        if (nested && method.points > 1) return convolve_by({method, Method(b)});
+        convolve(a), convolve(b);
+    });
 }
 
 inline void weight_grad(const Convolution& p) {

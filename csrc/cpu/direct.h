@@ -24,12 +24,16 @@ public:
             taps_[tap] = {reads() - 1, reach % side_};
             phases_ = std::max(phases_, reach % side_ + 1);
         }
-        images = p.x.n, points = 1;
+        images = p.x.n, points = matrices = 1;
         rows = ceil_div(p.out.h + before_output_, side_), columns = ceil_div(p.out.w + before_output_, side_);
         const double values = double(reads()) * reads() * p.x.c, results = double(phases_) * phases_ * p.out.c;
         if (std::max(values, results) > 1 << 30) throw std::bad_alloc();
         depth = int(values), width = int(results);
     }
+
+    const Convolution& problem() const { return p_; }
+
+    static int matrix_of(int) { return 0; }
 
     i64 gather_scratch() const { return depth + L; }
 
@@ -96,7 +100,7 @@ public:
     }
 
     void pack(float* packed) const {
-        std::fill_n(packed, weights_per_point(), 0.f);
+        std::fill_n(packed, weights_per_matrix(), 0.f);
         for_each_tap([&](const float* weights, int value, int column) {
             float* target = packed + packed_at(value, column);
             const i64 stride = packed_at(1, column) - packed_at(0, column), from = p_.weight.sc;

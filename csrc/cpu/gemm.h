@@ -1,17 +1,21 @@
-// The matrix products inside every convolution: a block of ROWS x PANEL sums stays in registers.
+// The matrix products inside every convolution: the sums of a few rows of a panel stay in registers.
 #pragma once
 
 #include "simd.h"
 
 namespace fastfill::ISA {
 
-constexpr int ROWS = REGISTERS * 3 / 8, PANEL = 2 * L;
-constexpr int FEWEST_ROWS = ROWS / 3;  // row counts are rounded up to this
+constexpr int FEWEST_ROWS = REGISTERS / 8;  // row counts are rounded up to this
+
+// The rows of a block, in a panel of one to three vectors.
+constexpr int block_rows(int columns) { return (columns > 2 * L ? 2 : 3) * FEWEST_ROWS; }
 
 // Memory that a product draws into the cache while it computes, `pace` bytes for each step of its depth.
 struct Prefetch {
     const char* from = nullptr;
     i64 pace = 0;
+
+    FF_BODY void step() { __builtin_prefetch(from, 0, 2), from += pace; }
 };
 
 struct Prefetches {
@@ -47,14 +51,15 @@ __attribute__((noinline)) void multiply_block(const Product& p, const float* a, 
         for (int r = 0; r < R; ++r) {
             const Vec factor = splat(a[BLOCKED ? r * L : r]);
             FF_UNROLL
-            for (int j = 0; j < VECTORS; ++j) sums[r][j] += factor * row[j];
+            for (int j = 0; j < VECTORS; ++j) sums[r][j] = add_product(sums[r][j], factor, row[j]);
         }
         a += BLOCKED ? 1 : a_stride, b += b_stride;
-        __builtin_prefetch(ahead.activations.from, 0, 2), ahead.activations.from += ahead.activations.pace;
-        if constexpr (BLOCKED) __builtin_prefetch(ahead.weights.from, 0, 3), ahead.weights.from += ahead.weights.pace;
+        ahead.activations.step();
+        if constexpr (BLOCKED) ahead.weights.step();
     };
     int left = p.depth;
     for (; BLOCKED && left >= L; left -= L, a += a_stride - L) {
+#pragma GCC unroll 4
         for (int k = 0; k < L; ++k) step();
     }
     for (; left > 0; --left) step();
@@ -77,7 +82,7 @@ FF_BODY void multiply(const Product& p, int rows, int columns, Next&& next) {
     };
     for (int r = 0; r < rows;) {
         // Four thirds of a block go as two and two: one third alone has too few sums to hide their latency.
-        const int left = ceil_div(rows - r, F), thirds = std::min(left, left == 4 || columns > 2 * L ? 2 : 3);
+        const int left = ceil_div(rows - r, F), thirds = std::min(left, left == 4 ? 2 : block_rows(columns) / F);
         blocks[columns / L - 1][thirds - 1](p, p.a + (ORDER == Order::BLOCKED ? r * L : r), p.c + r * p.c_stride,
                                             next());
         r += thirds * F;

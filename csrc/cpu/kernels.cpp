@@ -5,6 +5,7 @@
 #include "copy.h"
 #include "crop.h"
 #include "fourier.h"
+#include "frames.h"
 #include "pointwise.h"
 #include "upfirdn.h"
 #include "upfirdn_planes.h"
@@ -15,8 +16,8 @@
 namespace fastfill::ISA {
 
 const Kernels kernels = {
-    NAME(ISA),      copy,         pointwise, gate,        epilogue_grad, pixel_dot,  upfirdn,
-    upfirdn_planes, demodulation, convolve,  weight_grad, analyse,       synthesise, crop,
+    NAME(ISA), copy,          pointwise,   gate,    epilogue_grad, pixel_dot, upfirdn, upfirdn_planes, demodulation,
+    convolve,  convolve_pair, weight_grad, analyse, synthesise,    crop,      prefill, composite,
 };
 
 }  // namespace fastfill::ISA

@@ -36,12 +36,19 @@ struct Convolution {
     Geometry geometry;
     float weight_gain;
     Epilogue<float> epilogue;
+    WeightCache* cache = nullptr;
 };
 
 struct EpilogueGrad {
     Floats dy, y, g;
     Floats over_pixels, weighted, over_channels;  // all three or none
     Epilogue<float> epilogue;
+};
+
+// See `composite` in fastfill/ops/frames.py. The inputs have any strides.
+struct Composite {
+    Floats image, hole, detail, coarse, guess, out;
+    int patch, top, left;
 };
 
 struct Kernels {
@@ -54,11 +61,14 @@ struct Kernels {
     void (*upfirdn)(const Upfirdn<float>&);
     void (*upfirdn_planes)(const Upfirdn<float>&);                                     // rows are dense; no epilogue
     void (*demodulation)(Floats weight, Floats power, float weight_gain, Floats out);  // the weight is contiguous
-    void (*convolve)(const Convolution&, WeightCache&);
+    void (*convolve)(const Convolution&);
+    void (*convolve_pair)(const Convolution&, const Convolution&);  // of one geometry and size, without styles
     void (*weight_grad)(const Convolution&);
     void (*analyse)(Floats x, float interior, Floats spectrum);
     void (*synthesise)(Floats spectrum, float interior, Floats x);
     void (*crop)(Floats image, Floats boxes, Floats patches, bool adjoint);  // rows are dense
+    void (*prefill)(Floats image, Floats hole, int levels, Floats out);      // the inputs have any strides
+    void (*composite)(const Composite&);
 };
 
 namespace baseline {

@@ -128,8 +128,37 @@ Result convolve(Tensor x, Tensor weight, WeightCache& cache, Tensor styles, bool
         geometry(transposed ? shape : x.shape, transposed ? x.shape : shape, k, stride, dilation, padding, transposed);
     Result out(shape, Layout::PIXELS);
     call.kernels.convolve({call.pixels("x", x), call.operand("styles", styles, x.shape), w, out.view, g, weight_gain,
-                           call.epilogue(tail, shape)},
-                          cache);
+                           call.epilogue(tail, shape), &cache});
+    return out;
+}
+
+// x, weight, its cache and gain, and the epilogue.
+using Branch = std::tuple<Tensor, Tensor, WeightCache*, float, EpilogueArguments>;
+
+Result convolve_pair(Branch first, Branch second) {
+    Call call(*active);
+    const auto [n, c, h, w] = std::get<0>(first).shape;
+    const i64 k = std::get<1>(first).shape[2];
+    Result out({n, std::get<1>(first).shape[0] + std::get<1>(second).shape[0], h, w}, Layout::PIXELS);
+    Floats part = out.view;
+    part.c = 0;
+    const auto next = [&, n = n, h = h, w = w](const Branch& branch) {
+        const auto& [x, weight, cache, gain, tail] = branch;
+        const Shape shape{n, weight.shape[0], h, w};
+        expect(cache && shape[1] > 0, "each weight needs a filter and a cache");
+        x.shaped("x", {n, x.shape[1], h, w}), weight.shaped("weight", {shape[1], x.shape[1], k, k});
+        part.data += part.c, part.c = int(shape[1]);
+        return Convolution{call.pixels("x", x),
+                           {},
+                           Call::strided("weight", weight),
+                           part,
+                           geometry(x.shape, shape, k, 1, 1, int(k / 2), false),
+                           gain,
+                           call.epilogue(tail, shape),
+                           cache};
+    };
+    const Convolution a = next(first), b = next(second);
+    call.kernels.convolve_pair(a, b);
     return out;
 }
 
@@ -181,6 +210,35 @@ Result crop_adjoint(Tensor g, Tensor boxes, int height, int width) {
     const Floats corners = checked_boxes(boxes, Managed::CPU, {n, c, height, width}, size);
     Result out({n, c, height, width}, Layout::PLANES);
     call.kernels.crop(out.view, corners, call.planes("g", g), true);
+    return out;
+}
+
+Result prefill(Tensor image, Tensor hole, int levels) {
+    const auto [n, c, h, w] = image.shape;
+    expect(levels > 0 && levels < 28 && h % (1 << levels) == 0 && w % (1 << levels) == 0,
+           "the sides must divide by 2^levels");
+    Result out({n, 4, h, w}, Layout::PIXELS);
+    active.load()->prefill(Call::strided("image", image.shaped("image", {n, 3, h, w})),
+                           Call::strided("hole", hole.shaped("hole", {n, 1, h, w}, true)), levels, out.view);
+    return out;
+}
+
+Result composite(Tensor image, Tensor hole, Tensor detail, Tensor coarse, Tensor guess, int patch, int top, int left) {
+    const auto [n, c, h, w] = image.shape;
+    expect(patch == 1 || patch == 2, "patch must be 1 or 2");
+    expect(inside(top, h) && inside(left, w), "the detail must start within the image");
+    expect(!guess || (guess.shape[2] >= h && guess.shape[3] >= w), "the guess must cover the image");
+    const auto optional = [](const char* name, const Tensor& t, const Shape& shape) {
+        return t ? Call::strided(name, t.shaped(name, shape)) : Floats{};
+    };
+    const i64 rows = detail.shape[2], columns = detail.shape[3];
+    Result out({n, 3, h, w}, Layout::PIXELS);
+    active.load()->composite({Call::strided("image", image.shaped("image", {n, 3, h, w})),
+                              Call::strided("hole", hole.shaped("hole", {n, 1, h, w}, true)),
+                              Call::strided("detail", detail.shaped("detail", {n, 3 * patch * patch, rows, columns})),
+                              optional("coarse", coarse, {n, 3, rows * patch, columns * patch}),
+                              optional("guess", guess, {n, 3, guess.shape[2], guess.shape[3]}), out.view, patch, top,
+                              left});
     return out;
 }
 
@@ -244,10 +302,13 @@ PYBIND11_MODULE(_cpu, m) {
     m.def("upfirdn", upfirdn, unlocked);
     m.def("demodulation", demodulation, unlocked);
     m.def("convolve", convolve, unlocked);
+    m.def("convolve_pair", convolve_pair, unlocked);
     m.def("weight_grad", weight_grad, unlocked);
     m.def("analyse", analyse, unlocked);
     m.def("synthesise", synthesise, unlocked);
     m.def("crop", crop, unlocked);
     m.def("crop_adjoint", crop_adjoint, unlocked);
+    m.def("prefill", prefill, unlocked);
+    m.def("composite", composite, unlocked);
     m.def("nearest", nearest, unlocked);
 }

@@ -41,8 +41,9 @@ inline std::uint64_t hash_of(const Floats& weight) {
 }
 
 template <class Method>
-std::shared_ptr<const WeightCache::Packed> packed_weights(const Method& method, const Convolution& p,
-                                                          WeightCache& cache) {
+std::shared_ptr<const WeightCache::Packed> packed_weights(const Method& method) {
+    const Convolution& p = method.problem();
+    WeightCache& cache = *p.cache;
     const Floats& w = p.weight;
     const Geometry& g = p.geometry;
     std::int32_t gain;
@@ -65,7 +66,7 @@ std::shared_ptr<const WeightCache::Packed> packed_weights(const Method& method, 
     auto& form = cache.forms[key];
     if (!form || form->hash != hash) {
         form.reset();
-        Buffer values = allocate(method.points * method.weights_per_point(), Lifetime::LONG);
+        Buffer values = allocate(method.weights(), Lifetime::LONG);
         method.pack(values.get());
         form = std::make_shared<const WeightCache::Packed>(WeightCache::Packed{hash, std::move(values)});
     }

@@ -33,6 +33,17 @@ FF_BODY Vec load(const float* p) { return *reinterpret_cast<const Unaligned*>(p)
 FF_BODY void store(float* p, Vec v) { *reinterpret_cast<Unaligned*>(p) = v; }
 FF_BODY Vec splat(float s) { return s - Vec{}; }
 
+// sum + a * b, in the sum's register and in the order written. Left to itself, GCC gathers each sum's steps from an
+// unrolled loop and runs out of registers.
+FF_BODY Vec add_product(Vec sum, Vec a, Vec b) {
+#if defined(__FMA__)
+    asm volatile("vfmadd231ps %1, %2, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+#else
+    return sum + a * b;
+#endif
+}
+
 // The first `left` lanes, or all of them. See bodies/epilogue.h.
 class Lanes {
 public:

@@ -27,19 +27,23 @@ struct Slots {
 struct Tiling {
     int images, rows, columns;
     int points, depth, width;
+    int matrices;  // of weights; some points share one
 
     i64 tiles() const { return i64(images) * rows * columns; }
     int padded_width() const { return round_up(width, L); }
 
-    // An odd vector joins the last panel, which is faster than one of its own.
-    int panels() const { return std::max(padded_width() / PANEL, 1); }
-    int panel_width(int panel) const { return panel + 1 < panels() ? PANEL : padded_width() - panel * PANEL; }
+    // Panels are three vectors wide, which takes the fewest loads. The last one or two may be narrower.
+    int panels() const { return ceil_div(width, 3 * L); }
+    int wide_panels() const { return std::max(padded_width() / L - 2 * panels(), 0); }
+    int first_column(int panel) const { return (2 * panel + std::min(panel, wide_panels())) * L; }
+    int panel_width(int panel) const { return std::min(first_column(panel + 1), padded_width()) - first_column(panel); }
 
-    // The packed weights are [point][panel][depth][the panel's columns].
-    i64 weights_per_point() const { return i64(depth) * padded_width() + 16; }
+    // The packed weights are [matrix][panel][depth][the panel's columns].
+    i64 weights_per_matrix() const { return i64(depth) * padded_width() + 16; }
+    i64 weights() const { return matrices * weights_per_matrix(); }
     i64 packed_at(i64 k, int column) const {
-        const int panel = std::min(column / PANEL, panels() - 1);
-        return i64(panel) * PANEL * (depth - 1) + k * panel_width(panel) + column;
+        const int panel = std::max(column / L / 3, (column / L - wide_panels()) / 2);
+        return i64(first_column(panel)) * (depth - 1) + k * panel_width(panel) + column;
     }
 
     // Calls work(run, index of its first tile) for the runs that make up `range`.

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "tiles.h"
+#include "writer.h"
 
 namespace fastfill::ISA {
 
@@ -11,7 +12,8 @@ template <int INPUTS, int POINTS, int OUTPUTS>
 struct Scheme {
     static constexpr int IN = INPUTS, P = POINTS, OUT = OUTPUTS;
     float in[P][IN] = {}, tap[P][3] = {}, out[OUT][P] = {};
-    int step = 0;  // between the inputs of neighbouring tiles
+    int step = 0;      // between the inputs of neighbouring tiles
+    int distinct = P;  // rows of `tap`; later ones repeat the last of these
 };
 
 // M outputs of a correlation with R taps, by evaluating polynomials at 0, ±1, ±2 and infinity.
@@ -45,7 +47,7 @@ constexpr auto by_phases() {
     constexpr auto outer = toom_cook<M, 2>();
     constexpr int IN_GAP = UP ? 1 : 2, OUT_GAP = UP ? 2 : 1;
     Scheme<M * IN_GAP + 1, 2 * M + 1, M * OUT_GAP> s;
-    s.step = M * IN_GAP;
+    s.step = M * IN_GAP, s.distinct = M + 2;
     for (int p = 0; p <= M; ++p) {
         for (int i = 0; i <= M; ++i) s.in[p][i * IN_GAP] = outer.in[p][i];
         for (int i = 0; i < M; ++i) s.out[i * OUT_GAP][p] = outer.out[i][p];
@@ -59,8 +61,10 @@ constexpr auto by_phases() {
 // Larger tiles save multiplications, but their transforms and weights overflow the cache and give the gain back.
 inline constexpr auto LARGE = toom_cook<4, 3>();
 inline constexpr auto SMALL = toom_cook<2, 3>();
-inline constexpr auto DOWN = by_phases<2, false>();
-inline constexpr auto UP = by_phases<2, true>();
+inline constexpr auto LARGE_DOWN = by_phases<3, false>();
+inline constexpr auto SMALL_DOWN = by_phases<2, false>();
+inline constexpr auto LARGE_UP = by_phases<3, true>();
+inline constexpr auto SMALL_UP = by_phases<2, true>();
 
 // y = matrix * x, or its transpose. Unrolled over a constant matrix, the zeros and ones cost nothing.
 template <bool TRANSPOSE, int A, int B, int TO, int FROM>
@@ -108,7 +112,7 @@ FF_BODY void apply_twice(const float (&matrix)[A][B], Read&& read, Write&& write
 
 template <const auto& S>
 class Winograd : public Tiling {
-    static constexpr int IN = S.IN, P = S.P, OUT = S.OUT;
+    static constexpr int IN = S.IN, P = S.P, OUT = S.OUT, DISTINCT = S.distinct;
     static constexpr bool UPWARD = OUT > S.step;
 
 public:
@@ -120,7 +124,13 @@ public:
         flip_ = g.transposed && !UPWARD;
         images = p.x.n * d * d;
         rows = ceil_div(p.out.h + before_output_, OUT * d), columns = ceil_div(p.out.w + before_output_, OUT * d);
-        points = P * P, depth = p.x.c, width = p.out.c;
+        points = P * P, matrices = DISTINCT * DISTINCT, depth = p.x.c, width = p.out.c;
+    }
+
+    const Convolution& problem() const { return p_; }
+
+    static int matrix_of(int point) {
+        return std::min(point / P, DISTINCT - 1) * DISTINCT + std::min(point % P, DISTINCT - 1);
     }
 
     i64 gather_scratch() const { return 0; }
@@ -143,19 +153,11 @@ public:
         for (int t = 0; t < run.count; ++t) {
             const int left = (run.column + t) * OUT - before_output_;
             for (int c = 0; c < out.c; c += L) {
-                const Lanes lanes(out.c - c);
-                const Tail<float, Lanes> tail(epilogue, lanes, run.n, c);
+                const Writer write(out, epilogue, run.n, c);
                 const float* source = from.at(t, 0, c);
                 apply_twice<false, false>(
                     S.out, [&](int y, int x) FF_INLINE { return load(source + (y * P + x) * from.point); },
-                    [&](int y, const Vec(&row)[OUT]) FF_INLINE {
-                        if (!inside(top + y, out.h)) return;
-                        float* target = out.at(run.n, top + y, left, c);
-                        FF_UNROLL
-                        for (int x = 0; x < OUT; ++x)
-                            if (inside(left + x, out.w))
-                                lanes.store(target + x * out.sw, tail(row[x], top + y, left + x));
-                    });
+                    [&](int y, Vec(&row)[OUT]) FF_INLINE { write(row, top + y, left); });
             }
         }
     }
@@ -174,7 +176,7 @@ public:
     }
 
     void pack(float* packed) const {
-        const i64 stride = weights_per_point();
+        const i64 stride = weights_per_matrix();
         for_each_filter([&](int o, int k, int count) {
             alignas(Vec) float taps[3][3][L] = {};
             for (int i = 0; i < count; ++i)
@@ -183,8 +185,9 @@ public:
             apply_twice<false, true>(
                 S.tap, [&](int y, int x) FF_INLINE { return load(taps[y][x]) * p_.weight_gain; },
                 [&](int y, const Vec(&row)[P]) FF_INLINE {
+                    if (y >= DISTINCT) return;
                     FF_UNROLL
-                    for (int x = 0; x < P; ++x) store(target + (y * P + x) * stride, row[x]);
+                    for (int x = 0; x < DISTINCT; ++x) store(target + (y * DISTINCT + x) * stride, row[x]);
                 });
         });
     }
@@ -222,10 +225,10 @@ private:
     // Calls work(o, k, count) for each input channel and each vector of `count` output channels.
     template <class Work>
     void for_each_filter(Work&& work) const {
-        for_each(panels(), threads_for(weights_per_point() * points), [&](i64 panel, int) {
+        for_each(panels(), threads_for(weights()), [&](i64 panel, int) {
+            const int first = first_column(int(panel)), end = first + panel_width(int(panel));
             for (int k = 0; k < depth; ++k)
-                for (int o = int(panel) * PANEL; o < panel * PANEL + panel_width(int(panel)); o += L)
-                    work(o, k, std::min(L, width - o));
+                for (int o = first; o < end; o += L) work(o, k, std::min(L, width - o));
         });
     }
 

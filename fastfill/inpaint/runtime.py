@@ -7,11 +7,14 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from fastfill.data.boxes import Box, bounds
 from fastfill.errors import InputError
 from fastfill.inpaint.graphs import GraphedGenerator
 from fastfill.inpaint.tapes import Taped
 from fastfill.models.file import save_model
 from fastfill.models.generator import Generator
+
+_BOX_GRID = 32  # holes that are about alike get the same box, and so share a tape
 
 
 class Config(Protocol):
@@ -62,10 +65,19 @@ class TorchRuntime:
             if self._graphs:
                 return self._graphs(image, hole, guide, latent, noise)
             inputs = [None if t is None else t.to(self.device) for t in (image, hole, guide, latent, noise)]
-            return self._run(*inputs).to("cpu", torch.float32)
+            settings = {"box": _around(hole)} if isinstance(self.generator, Generator) else {}
+            return self._run(*inputs, **settings).to("cpu", torch.float32)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         save_model(self.generator, path)
+
+
+def _around(hole: Tensor) -> Box | None:
+    """A box that holds the holes of a batch, unless it takes the whole frame."""
+    height, width = hole.shape[2:]
+    box = bounds((hole.detach().numpy() != 0).any((0, 1)))
+    box = box and box.reduced(_BOX_GRID).scaled(_BOX_GRID).grown(0, (height, width))
+    return None if box == (0, 0, width, height) else box
 
 
 def choose_device(name: str | torch.device | None) -> torch.device:

@@ -4,7 +4,8 @@ Every kernel flushes the interpreter out of the cache, so the layers' Python cos
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -115,8 +116,12 @@ class Taped:
         self._passes: Counter[Any] = Counter()
         self._tapes: dict[Any, Tape] = {}
 
-    def __call__(self, *inputs: Tensor | None) -> Tensor:
-        key = backend.current(), *(None if t is None else (t.shape, t.stride(), t.dtype) for t in inputs)
+    def __call__(self, *inputs: Tensor | None, **settings: Hashable) -> Tensor:
+        key = (
+            backend.current(),
+            *settings.items(),
+            *(None if t is None else (t.shape, t.stride(), t.dtype) for t in inputs),
+        )
         if tape := self._tapes.get(key):
             return tape(*inputs)
         if key not in self._passes and len(self._passes) >= MOST_SIZES:
@@ -124,7 +129,7 @@ class Taped:
             self._tapes.clear()
         self._passes[key] += 1
         if self._passes[key] < RECORDED_PASS:
-            return self.network(*inputs)
-        result = (tape := Tape()).record(self.network, inputs)
+            return self.network(*inputs, **settings)
+        result = (tape := Tape()).record(partial(self.network, **settings), inputs)
         self._tapes[key] = tape
         return result

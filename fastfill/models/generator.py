@@ -7,11 +7,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastfill import ops
-from fastfill.models.blocks import CascadedBlock, FourierConv
+from fastfill.data.boxes import Box
+from fastfill.models.blocks import CascadedBlock, FourierConv, cut
 from fastfill.models.config import GeneratorConfig
 from fastfill.models.layers import Conv, GuideEmbedding, Linear, unit_rms
-from fastfill.models.prefill import push_pull
 from fastfill.ops import LRELU
+from fastfill.ops.frames import composite, prefill
 
 GRID = 4
 """The global code reads and writes a grid of this side, whatever the image's size."""
@@ -47,31 +48,46 @@ class Generator(nn.Module):
         latent = torch.randn(n, self.config.latent, generator=generator, device=generator.device)
         return latent, torch.randn(n, 2, height, width, generator=generator, device=generator.device)
 
-    def forward(self, image: Tensor, hole: Tensor, guide: Tensor | None, latent: Tensor, noise: Tensor) -> Tensor:
+    def forward(
+        self, image: Tensor, hole: Tensor, guide: Tensor | None, latent: Tensor, noise: Tensor, box: Box | None = None
+    ) -> Tensor:
         """Fill `image` [N, 3, H, W], in [-1, 1], where `hole` [N, 1, H, W] is 1. Any size will do.
 
-        `guide` is uint8 [N, 3, H, W] (see `data.guides`); `latent` and `noise` are as `sample` gives them.
+        `guide` is uint8 [N, 3, H, W] (see `data.guides`); `latent` and `noise` are as `sample` gives them. A `box`
+        that holds every image's hole gives the same result with less work.
         """
         config, (height, width) = self.config, image.shape[2:]
-        keep = 1 - hole
-        x = known = image * keep
+        x, missing = image, hole
         margin = [0, -width % config.multiple, 0, -height % config.multiple]
         if any(margin):
-            x, keep, noise = (F.pad(t, margin, "replicate") for t in (x, keep, noise))
+            x, missing, noise = (F.pad(t, margin, "replicate") for t in (x, missing, noise))
             guide = None if guide is None else F.pad(guide, margin, "replicate")
         if config.prefill:
-            x = push_pull(x, keep, config.multiple.bit_length() - 1)
-        rgb = self._decode(self._encode(x, keep, guide), latent, noise)
-        if config.prefill:
-            rgb = rgb + x
-        return torch.lerp(known, rgb[:, :, :height, :width].to(known.dtype), hole)
+            x = prefill(x, missing, config.multiple.bit_length() - 1)
+        else:
+            x = ops.cat([0.5 - missing, x * (1 - missing)])
+        guess, skips = x[:, 1:] if config.prefill else None, self._encode(x, guide)
+        boxes = self._boxes(box, skips)
+        detail, coarse = self._decode(skips, latent, noise, boxes)
+        left, top = boxes[-1].scaled(config.patch)[:2] if boxes[-1] else (0, 0)
+        return composite(image, hole, detail, coarse, guess, config.patch, top, left)
 
-    def _encode(self, x: Tensor, keep: Tensor, guide: Tensor | None) -> list[Tensor]:
+    def _boxes(self, box: Box | None, skips: list[Tensor]) -> list[Box | None]:
+        """What the spatial stream must cover at each scale, from the coarsest, to be right in `box`."""
+        if box is None:
+            return [None] * len(skips)
+        boxes = [box.reduced(self.config.patch)]
+        for skip in skips[:-1]:
+            half = boxes.pop().grown(CascadedBlock.RIM, skip.shape[2:]).reduced(2)
+            boxes += [half.scaled(2), half]
+        return [Box(0, 0, skips[-1].shape[3], skips[-1].shape[2]), *boxes[-2::-1]]
+
+    def _encode(self, x: Tensor, guide: Tensor | None) -> list[Tensor]:
         # The stem's first inputs are the pixels of a patch, which a strided convolution reads where they lie.
         patch, stem = self.config.patch, self.stem
         pixels, guided = stem.weight.split([4 * patch**2, self.embed.channels], 1)
         x = ops.conv2d(
-            torch.cat([keep - 0.5, x], 1),
+            x,
             pixels.view(-1, 4, patch, patch),
             stride=patch,
             padding=0,
@@ -88,20 +104,22 @@ class Generator(nn.Module):
                 x = self.downs[level](x)
         return skips
 
-    def _decode(self, skips: list[Tensor], latent: Tensor, noise: Tensor) -> Tensor:
+    def _decode(
+        self, skips: list[Tensor], latent: Tensor, noise: Tensor, boxes: list[Box | None]
+    ) -> tuple[Tensor, Tensor | None]:
+        """The finest scale's RGB, in patches, and the sum of the others' at full resolution, in the last of `boxes`."""
         bottom = skips.pop()
         s = unit_rms(self.to_code(F.adaptive_avg_pool2d(bottom, GRID).flatten(1)))
         g = torch.cat([s, self.mapping(unit_rms(latent))], 1)
         # Channels-last, or a GPU gives each output position one thread for all images and channels.
         grids = [start(s).unflatten(1, (-1, GRID, GRID)).permute(0, 2, 3, 1).contiguous() for start in self.starts]
         streams = [bottom + F.interpolate(x.permute(0, 3, 1, 2), bottom.shape[2:], mode="bilinear") for x in grids]
-        rgb = None
-        for block in self.decoder:
-            detail = block(streams, skips, g, noise).to(g.dtype)
-            if detail.shape[1] > 3:
-                detail = F.pixel_shuffle(detail.contiguous(), self.config.patch)
-            while rgb is not None and rgb.shape[2] < detail.shape[2]:
-                rgb = ops.upsample2d(rgb)
-            rgb = detail.contiguous() if rgb is None else rgb + detail
-        assert rgb is not None
-        return rgb
+        detail = rgb = None
+        for block, (before, box) in zip(self.decoder, pairwise(boxes), strict=True):
+            part = box.reduced(2).within(before) if box and before else None
+            streams[1] = cut(streams[1], part)
+            if detail is not None:
+                rgb = ops.upsample2d(cut(detail if rgb is None else rgb + detail, part).contiguous())
+            detail = block(streams, skips, g, noise, box).to(g.dtype)
+        assert detail is not None
+        return detail, rgb if rgb is None or self.config.patch == 1 else ops.upsample2d(rgb)

@@ -17,7 +17,7 @@ from fastfill.data.categories import NAMES
 from fastfill.errors import InputError
 from fastfill.models.backbones import IMAGENET, Normalise, load_backbone
 from fastfill.models.config import SegmenterConfig
-from fastfill.models.prefill import push_pull
+from fastfill.ops.frames import push_pull
 
 FINE = 4
 TAPS = 4  # the backbone is read after each quarter of its layers

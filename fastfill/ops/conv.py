@@ -11,7 +11,7 @@ from torch.nn.grad import conv2d_weight
 from fastfill.ops import epilogue
 from fastfill.ops.checks import autocast, check_companion, check_image, check_positive, operand
 from fastfill.ops.epilogue import LINEAR, LRELU, NO_EPILOGUE, Activation, sum_dtype
-from fastfill.ops.pointwise import finish, multiply, pixel_dot, scale_grad
+from fastfill.ops.pointwise import cat, finish, multiply, pixel_dot, scale_grad
 from fastfill.ops.primitive import contiguous, needs_grad, primitive
 from fastfill.ops.upfirdn import binomial, upfirdn
 
@@ -45,7 +45,7 @@ def conv2d(
     dilation: int = 1,
     weight_gain: float = 1.0,
     styles: Tensor | None = None,
-    demodulate: bool = False,
+    demodulate: bool | Tensor = False,
     noise: Tensor | None = None,
     bias: Tensor | None = None,
     add: Tensor | None = None,
@@ -55,7 +55,8 @@ def conv2d(
     """skip + act(d * conv(styles * x, weight_gain * weight) + noise + bias + add).
 
     x is [N, I, H, W] and weight [O, I, k, k]. `styles` is [N, I] or, for spatial modulation, [N, I, H, W]; with
-    `demodulate`, d gives each output channel unit variance. The rest is as in `bias_act`.
+    `demodulate`, d gives each output channel unit variance. Where `styles` is cut from a larger map, `demodulate` may
+    be that map. The rest is as in `bias_act`.
 
     `up=2` is a transposed convolution followed by the [1, 3, 3, 1] filter, and `down=2` that filter followed by a
     strided one. `stride`, `dilation` and `padding` (by default "same") belong to the plain convolution.
@@ -85,7 +86,11 @@ def conv2d(
 
     styles = operand("styles", styles, x, x.shape)
     weight_gain = float(weight_gain)
-    scale = demodulation(weight, _power(styles, x), weight_gain) if demodulate else None
+    if isinstance(demodulate, Tensor):
+        whole = operand("demodulate", demodulate, x, (n, c, *(1, 1, *demodulate.shape[2:])[-2:]))
+        scale = demodulation(weight, _power(whole, x), weight_gain)
+    else:
+        scale = demodulation(weight, _power(styles, x), weight_gain) if demodulate else None
     tail = epilogue.arguments(x, (n, o, *size), None, noise, bias, add, skip, act)[1:]
     if up == 2:
         full = [2 * h + k - 2, 2 * w + k - 2]
@@ -175,6 +180,28 @@ def _convolve_backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
 
 
 convolve.differentiate(_convolve_save, _convolve_backward)
+
+
+@primitive()
+def convolve_pair(
+    x: Tensor,
+    weight: Tensor,
+    weight_gain: float,
+    bias: Tensor,
+    add: Tensor | None,
+    other_x: Tensor,
+    other_weight: Tensor,
+    other_weight_gain: float,
+    other_bias: Tensor,
+    other_add: Tensor | None,
+    slope: float,
+    gain: float,
+    clamp: float,
+) -> Tensor:
+    """The channels of two `conv2d` of one kernel size. The CPU's kernel, which has no gradient, saves the copy."""
+    act = Activation(slope, gain, clamp)
+    other = conv2d(other_x, other_weight, weight_gain=other_weight_gain, bias=other_bias, add=other_add, act=act)
+    return cat([conv2d(x, weight, weight_gain=weight_gain, bias=bias, add=add, act=act), other])
 
 
 @primitive(contiguous)

@@ -88,10 +88,22 @@ def demodulation(weight: Tensor, power: Tensor, weight_gain: float) -> Tensor:
     return from_dlpack(native.demodulation(_first(weight), _lend(power), weight_gain))
 
 
-def convolve(x: Tensor, weight: Tensor, styles: Tensor | None, *rest: Any) -> Tensor:
+def _cache(weight: Tensor) -> Any:
     storage = weight.untyped_storage()
-    cache = _packed.get(storage) or _packed.setdefault(storage, native.WeightCache())
-    return from_dlpack(native.convolve(_first(x), _lend(weight), cache, _lend(styles), *rest[:-8], _tail(rest[-8:])))
+    return _packed.get(storage) or _packed.setdefault(storage, native.WeightCache())
+
+
+def convolve(x: Tensor, weight: Tensor, styles: Tensor | None, *rest: Any) -> Tensor:
+    lent = _first(x), _lend(weight), _cache(weight), _lend(styles)
+    return from_dlpack(native.convolve(*lent, *rest[:-8], _tail(rest[-8:])))
+
+
+def convolve_pair(*args: Any) -> Tensor:
+    def branch(x: Tensor, weight: Tensor, gain: float, bias: Tensor, add: Tensor | None) -> tuple[Any, ...]:
+        tail = None, None, bias.view(1, -1, 1, 1), add, None, *args[10:]
+        return _first(x), _lend(weight), _cache(weight), gain, _tail(tail)
+
+    return from_dlpack(native.convolve_pair(branch(*args[:5]), branch(*args[5:10])))
 
 
 def weight_grad(x: Tensor, g: Tensor, x_scale: Tensor | None, g_scale: Tensor | None, *rest: Any) -> Tensor:
@@ -104,6 +116,14 @@ def analyse(x: Tensor, interior: float) -> Tensor:
 
 def synthesise(spectrum: Tensor, width: int, interior: float) -> Tensor:
     return from_dlpack(native.synthesise(_first(spectrum), width, interior))
+
+
+def prefill(image: Tensor, hole: Tensor, levels: int) -> Tensor:
+    return from_dlpack(native.prefill(_first(image), _lend(hole), levels))
+
+
+def composite(image: Tensor, *rest: Any) -> Tensor:
+    return from_dlpack(native.composite(_first(image), *map(_lend, rest[:4]), *rest[4:]))
 
 
 def crop(x: Tensor, boxes: Tensor, size: int) -> Tensor:
