@@ -35,7 +35,7 @@ Epilogue<T> checked_epilogue(const EpilogueArguments& arguments, const Shape& sh
 
 inline Filter checked_filter(const Tensor& f, int device, bool flip, float gain) {
     const View<float> taps = f.of("f", device, Managed::FLOAT, 32).view<float>();
-    const bool separable = f.source->ndim == 1;
+    const bool separable = f.ndim == 1;
     expect(taps.n == 1 && taps.c == 1, "f must have one or two dimensions");
     const Filter filter{taps.data, separable ? taps.w : taps.h, taps.w, taps.sh, taps.sw, separable, flip, gain};
     expect(i64(filter.h) * filter.w <= 1 << 24, "f may have at most 2^24 taps");

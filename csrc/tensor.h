@@ -24,6 +24,8 @@ struct Managed {
     std::uint64_t byte_offset;
     void* owner;
     void (*deleter)(Managed*);
+
+    char* first() const { return static_cast<char*>(data) + byte_offset; }
 };
 
 using Shape = std::array<i64, 4>;
@@ -43,12 +45,19 @@ inline void expect(bool holds, const char* rule) {
 
 // A borrowed tensor of up to four dimensions, filled out with leading ones; or None.
 struct Tensor {
-    const Managed* source = nullptr;
+    char* data = nullptr;
+    int device = 0, device_index = 0, ndim = 0, code = 0, bits = 0;
     Shape shape{1, 1, 1, 1}, strides{};
 
     Tensor() = default;
-    explicit Tensor(const Managed* managed) : source(managed) {
-        expect(source->ndim <= 4 && source->lanes == 1, "a tensor may have at most four dimensions");
+    explicit Tensor(const Managed* source)
+        : data(source->first()),
+          device(source->device),
+          device_index(source->device_index),
+          ndim(source->ndim),
+          code(source->code),
+          bits(source->bits) {
+        expect(ndim <= 4 && source->lanes == 1, "a tensor may have at most four dimensions");
         i64 dense = 1;
         for (int from = source->ndim - 1, to = 3; from >= 0; --from, --to) {
             shape[to] = source->shape[from];
@@ -58,11 +67,11 @@ struct Tensor {
         }
     }
 
-    explicit operator bool() const { return source != nullptr; }
+    explicit operator bool() const { return device != 0; }
 
     // The tensor must be there, on `device`, with this element type and with no empty dimension but the first.
-    const Tensor& of(const char* name, int device, int code, int bits) const {
-        if (!source || source->device != device || source->code != code || source->bits != bits)
+    const Tensor& of(const char* name, int wanted_device, int wanted_code, int wanted_bits) const {
+        if (device != wanted_device || code != wanted_code || bits != wanted_bits)
             throw pybind11::type_error(std::string(name) + " has the wrong dtype or device for this kernel");
         if (!shape[1] || !shape[2] || !shape[3])
             throw std::invalid_argument(std::string(name) + " is empty: " + text(shape));
@@ -71,7 +80,7 @@ struct Tensor {
 
     // The tensor must have this shape or, if `broadcast`, 1 in some of its places.
     const Tensor& shaped(const char* name, const Shape& wanted, bool broadcast = false) const {
-        for (int d = 0; source && d < 4; ++d)
+        for (int d = 0; device && d < 4; ++d)
             if (shape[d] != wanted[d] && !(broadcast && d != 1 && shape[d] == 1))
                 throw std::invalid_argument(std::string(name) + " must be " + text(wanted) + ", got " + text(shape));
         return *this;
@@ -81,10 +90,16 @@ struct Tensor {
 
     template <class T>
     View<T> view() const {
-        if (!source) return {};
-        return {reinterpret_cast<T*>(static_cast<char*>(source->data) + source->byte_offset),
-                int(shape[0]), int(shape[1]), int(shape[2]), int(shape[3]),
-                strides[0], strides[1], strides[2], strides[3]};
+        if (!device) return {};
+        return {reinterpret_cast<T*>(data),
+                int(shape[0]),
+                int(shape[1]),
+                int(shape[2]),
+                int(shape[3]),
+                strides[0],
+                strides[1],
+                strides[2],
+                strides[3]};
     }
 };
 

@@ -75,6 +75,12 @@ def test_the_kernels_for_inference_match_the_reference(device, config):
     assert_near(actual, expected, tolerance=2e-4)
 
 
+@torch.no_grad()
+def test_inference_compiles_as_one_graph():
+    generator, inputs = scene(CONFIGS["like compact"])
+    assert_near(torch.compile(generator, fullgraph=True, backend="aot_eager")(*inputs), generator(*inputs))
+
+
 @pytest.mark.parametrize("size", [(1, 1), (5, 64), (36, 42)])
 @pytest.mark.parametrize("config", CONFIGS.values(), ids=CONFIGS)
 @torch.no_grad()

@@ -1,4 +1,5 @@
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -35,7 +36,7 @@ def test_a_tape_gives_the_networks_result_for_new_inputs_and_new_weights(name, b
         inputs = torch.randn(2, 3, 21, 34), (torch.rand(2, 1, 21, 34) < 0.1).float(), guide, *drawn
         with ops.use_backend(backend):
             assert torch.equal(runtime(*inputs), network.forward(*inputs))
-    assert len(calls) == tapes.RECORDED_PASS
+    assert len(calls) == tapes.RECORDED_PASS + 2 * (backend == "reference")
 
 
 @torch.no_grad()
@@ -59,12 +60,38 @@ def test_a_tape_tells_equal_inputs_apart_and_frees_what_is_spent():
         if torch.overrides.has_torch_function_unary(x):
             return torch.overrides.handle_torch_function(watch, (x,), x)
         assert all(each() is None for each in made[:-1])
-        made.append(weakref.ref(y := x + 1))
+        y = x + 1
+        made.append(weakref.ref(y.untyped_storage()))
         return y
 
     tape, one = tapes.Tape(), torch.ones(2)
     assert tape.record(lambda a, b: torch.cat([watch(watch(watch(a))), b]), [one, one]).tolist() == [4, 4, 1, 1]
     assert tape(0 * one, 7 * one).tolist() == [3, 3, 7, 7]
+
+
+def test_a_tape_follows_views_and_writes_in_place():
+    def run(a, b):
+        y = ops.bias_act(a[:, 1:, ::2], add=b[:, :2, ::2]) * 2
+        y[:, 1:].add_(b[:, 2:, ::2])
+        y[0, 0, 0] = a[0, 0, 1]
+        return ops.bias_act(y, act=ops.RELU).flatten()[3:]
+
+    tape, both = tapes.Tape(), torch.randn(1, 4, 5, 6)
+    tape.record(run, [both[:, :3], both[:, 1:]])
+    a, b = torch.randn(2, 1, 4, 5, 6)[:, :, :3]
+    assert torch.equal(tape(a, b), run(a, b))
+
+
+@torch.no_grad()
+def test_a_weight_that_moves_is_followed_and_threads_share_a_tape():
+    weight, images = torch.nn.Parameter(torch.randn(4, 3, 3, 3)), list(torch.randn(12, 1, 3, 20, 20))
+    taped = tapes.Taped(lambda x: ops.conv2d(x.sin(), weight[1:]))
+    for x in images:
+        weight.data = torch.randn_like(weight)
+        assert_near(taped(x), torch.conv2d(x.sin(), weight[1:], padding=1))
+    with ThreadPoolExecutor(4) as pool:
+        for x, y in zip(images, pool.map(torch.no_grad()(taped.__call__), images), strict=True):
+            assert_near(y, torch.conv2d(x.sin(), weight[1:], padding=1))
 
 
 def test_sizes_that_do_not_come_again_take_no_more_and_more_memory():

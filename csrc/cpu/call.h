@@ -27,6 +27,16 @@ inline Buffer allocate(const Shape& shape, int element_bytes = sizeof(float)) {
     return allocate(std::size_t(bytes + 3) / sizeof(float));
 }
 
+// Hands a tensor over to Python.
+inline pybind11::object capsule_of(Managed* tensor) {
+    if (!tensor) return pybind11::none();
+    return pybind11::reinterpret_steal<pybind11::object>(PyCapsule_New(tensor, "dltensor", [](PyObject* capsule) {
+        if (!PyCapsule_IsValid(capsule, "dltensor")) return;  // whoever takes the tensor renames the capsule
+        auto* managed = static_cast<Managed*>(PyCapsule_GetPointer(capsule, "dltensor"));
+        managed->deleter(managed);
+    }));
+}
+
 // A new tensor, which Python takes over as a capsule.
 class Result {
 public:
@@ -49,14 +59,11 @@ public:
                            [](Managed* self) { delete static_cast<Owner*>(self->owner); }};
     }
 
-    pybind11::handle capsule() {
-        if (!owner_) return pybind11::none().release();
-        return PyCapsule_New(&owner_.release()->managed, "dltensor", [](PyObject* capsule) {
-            if (!PyCapsule_IsValid(capsule, "dltensor")) return;  // whoever takes the tensor renames the capsule
-            auto* managed = static_cast<Managed*>(PyCapsule_GetPointer(capsule, "dltensor"));
-            managed->deleter(managed);
-        });
-    }
+    // Keeps only the last two dimensions.
+    void make_matrix() { owner_->managed.ndim = 2, owner_->managed.shape += 2, owner_->managed.strides += 2; }
+
+    const Managed& managed() const { return owner_->managed; }
+    Managed* release() { return owner_ ? &owner_.release()->managed : nullptr; }
 
     Floats view;
 
@@ -124,5 +131,7 @@ private:
 template <>
 struct pybind11::detail::type_caster<fastfill::Result> {
     static constexpr auto name = const_name("capsule");
-    static handle cast(fastfill::Result&& result, return_value_policy, handle) { return result.capsule(); }
+    static handle cast(fastfill::Result&& result, return_value_policy, handle) {
+        return fastfill::capsule_of(result.release()).release();
+    }
 };

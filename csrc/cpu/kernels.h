@@ -37,6 +37,8 @@ struct Convolution {
     float weight_gain;
     Epilogue<float> epilogue;
     WeightCache* cache = nullptr;
+    Floats centre;  // none, or a 1x1 weight that is added to the middle tap
+    float centre_gain = 0;
 };
 
 struct EpilogueGrad {
@@ -61,6 +63,8 @@ struct Kernels {
     void (*upfirdn)(const Upfirdn<float>&);
     void (*upfirdn_planes)(const Upfirdn<float>&);                                     // rows are dense; no epilogue
     void (*demodulation)(Floats weight, Floats power, float weight_gain, Floats out);  // the weight is contiguous
+    void (*linear)(Floats x, Floats weight, float weight_gain, Floats bias, float bias_gain, const Epilogue<float>&,
+                   Floats out);  // matrices with dense rows
     void (*convolve)(const Convolution&);
     void (*convolve_pair)(const Convolution&, const Convolution&);  // of one geometry and size, without styles
     void (*weight_grad)(const Convolution&);

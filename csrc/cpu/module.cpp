@@ -5,6 +5,7 @@
 
 #include "../bodies/crop.h"
 #include "call.h"
+#include "tape.h"
 
 namespace fastfill {
 namespace {
@@ -93,12 +94,28 @@ Result upfirdn(Tensor x, Tensor f, std::array<int, 2> up, std::array<int, 2> dow
     return out;
 }
 
-Result demodulation(Tensor weight, Tensor power, float weight_gain) {
+Result demodulation_by(Tensor weight, Tensor styles, float weight_gain) {
     Call call(*active);
-    Result out({power.shape[0], weight.shape[0], 1, 1}, Layout::PIXELS);
-    call.kernels.demodulation(call.contiguous("weight", weight),
-                              Call::strided("power", power.shaped("power", {power.shape[0], weight.shape[1], 1, 1})),
-                              weight_gain, out.view);
+    const auto [n, c, h, w] = styles.shape;
+    const Floats map = call.pixels("styles", styles.shaped("styles", {n, weight.shape[1], h, w}));
+    Result squares({n, c, 1, 1}, Layout::PIXELS), out({n, weight.shape[0], 1, 1}, Layout::PIXELS);
+    call.kernels.pixel_dot(map, map, squares.view);
+    call.kernels.demodulation(call.contiguous("weight", weight), squares.view, weight_gain / std::sqrt(float(h * w)),
+                              out.view);
+    return out;
+}
+
+Result linear(Tensor x, Tensor weight, float weight_gain, Tensor bias, float bias_gain, float slope, float gain,
+              float clamp) {
+    Call call(*active);
+    const i64 n = x.shape[2], inputs = x.shape[3], outputs = weight.shape[2];
+    x.shaped("x", {1, 1, n, inputs}), weight.shaped("weight", {1, 1, outputs, inputs}),
+        bias.shaped("bias", {1, 1, 1, outputs});
+    Result out({1, 1, n, outputs}, Layout::PLANES);
+    if (n)
+        call.kernels.linear(call.planes("x", x), call.planes("weight", weight), weight_gain, call.planes("bias", bias),
+                            bias_gain, call.epilogue({{}, {}, {}, {}, {}, slope, gain, clamp}, {}), out.view);
+    out.make_matrix();
     return out;
 }
 
@@ -115,11 +132,13 @@ Geometry geometry(const Shape& fine, const Shape& coarse, i64 k, int stride, int
     return {int(k), stride, dilation, padding, transposed};
 }
 
-Result convolve(Tensor x, Tensor weight, WeightCache& cache, Tensor styles, bool transposed, int stride, int dilation,
-                int padding, std::array<int, 2> size, float weight_gain, EpilogueArguments tail) {
+Result convolve(Tensor x, Tensor weight, WeightCache* cache, Tensor centre, float centre_gain, Tensor styles,
+                bool transposed, int stride, int dilation, int padding, std::array<int, 2> size, float weight_gain,
+                EpilogueArguments tail) {
     Call call(*active);
     const i64 k = weight.shape[2], filters = weight.shape[transposed], channels = x.shape[1];
-    expect(filters > 0, "weight is empty");
+    expect(cache && filters > 0, "weight needs a filter and a cache");
+    expect(!centre || (k % 2 && !transposed), "a centre needs a plain convolution of an odd size");
     weight.shaped("weight", {transposed ? channels : filters, transposed ? filters : channels, k, k});
     Floats w = Call::strided("weight", weight);
     if (transposed) std::swap(w.n, w.c), std::swap(w.sn, w.sc);
@@ -127,8 +146,10 @@ Result convolve(Tensor x, Tensor weight, WeightCache& cache, Tensor styles, bool
     const Geometry g =
         geometry(transposed ? shape : x.shape, transposed ? x.shape : shape, k, stride, dilation, padding, transposed);
     Result out(shape, Layout::PIXELS);
-    call.kernels.convolve({call.pixels("x", x), call.operand("styles", styles, x.shape), w, out.view, g, weight_gain,
-                           call.epilogue(tail, shape), &cache});
+    call.kernels.convolve(
+        {call.pixels("x", x), call.operand("styles", styles, x.shape), w, out.view, g, weight_gain,
+         call.epilogue(tail, shape), cache,
+         centre ? Call::strided("centre", centre.shaped("centre", {filters, channels, 1, 1})) : Floats{}, centre_gain});
     return out;
 }
 
@@ -259,7 +280,7 @@ void pick(View<T> labels, Floats boxes, T* out, int size) {
 
 Result nearest(Tensor boxes, Tensor labels, int size) {
     expect(bool(labels), "labels must be a tensor");
-    const auto code = labels.source->code, bits = labels.source->bits;
+    const int code = labels.code, bits = labels.bits;
     labels.of("labels", Managed::CPU, code, bits);
     const Floats corners = checked_boxes(boxes, Managed::CPU, labels.shape, size);
     Result out({labels.shape[0], labels.shape[1], size, size}, Layout::PLANES, code, bits);
@@ -292,23 +313,33 @@ PYBIND11_MODULE(_cpu, m) {
     });
     m.def("packed_bytes", [] { return bytes_in_use(Lifetime::LONG); });
     py::class_<WeightCache>(m, "WeightCache").def(py::init<>());
+    py::class_<Tape>(m, "Tape")
+        .def(py::init<std::vector<py::capsule>>())
+        .def("__enter__", [](Tape& tape) { Tape::recording = &tape; })
+        .def("__exit__", [](Tape&, const py::args&) { Tape::recording = nullptr; })
+        .def("steps", &Tape::steps)
+        .def("holds", &Tape::holds)
+        .def("add_function", &Tape::add_function)
+        .def("finish", &Tape::finish)
+        .def("run", &Tape::run);
 
     const py::call_guard<py::gil_scoped_release> unlocked;
-    m.def("pointwise", pointwise, unlocked);
-    m.def("gate", gate, unlocked);
+    m.def("pointwise", Tape::noted(pointwise), unlocked);
+    m.def("gate", Tape::noted(gate), unlocked);
     m.def("epilogue_grad", epilogue_grad, unlocked);
-    m.def("pixel_dot", pixel_dot, unlocked);
-    m.def("join", join, unlocked);
-    m.def("upfirdn", upfirdn, unlocked);
-    m.def("demodulation", demodulation, unlocked);
-    m.def("convolve", convolve, unlocked);
-    m.def("convolve_pair", convolve_pair, unlocked);
-    m.def("weight_grad", weight_grad, unlocked);
-    m.def("analyse", analyse, unlocked);
-    m.def("synthesise", synthesise, unlocked);
-    m.def("crop", crop, unlocked);
-    m.def("crop_adjoint", crop_adjoint, unlocked);
-    m.def("prefill", prefill, unlocked);
-    m.def("composite", composite, unlocked);
-    m.def("nearest", nearest, unlocked);
+    m.def("pixel_dot", Tape::noted(pixel_dot), unlocked);
+    m.def("join", Tape::noted(join), unlocked);
+    m.def("upfirdn", Tape::noted(upfirdn), unlocked);
+    m.def("demodulation_by", Tape::noted(demodulation_by), unlocked);
+    m.def("linear", Tape::noted(linear), unlocked);
+    m.def("convolve", Tape::noted(convolve), unlocked);
+    m.def("convolve_pair", Tape::noted(convolve_pair), unlocked);
+    m.def("weight_grad", Tape::noted(weight_grad), unlocked);
+    m.def("analyse", Tape::noted(analyse), unlocked);
+    m.def("synthesise", Tape::noted(synthesise), unlocked);
+    m.def("crop", Tape::noted(crop), unlocked);
+    m.def("crop_adjoint", Tape::noted(crop_adjoint), unlocked);
+    m.def("prefill", Tape::noted(prefill), unlocked);
+    m.def("composite", Tape::noted(composite), unlocked);
+    m.def("nearest", Tape::noted(nearest), unlocked);
 }

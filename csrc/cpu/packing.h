@@ -41,13 +41,29 @@ inline std::uint64_t hash_of(const Floats& weight) {
 }
 
 template <class Method>
+void pack(const Method& method, float* packed) {
+    Convolution p = method.problem();
+    if (!p.centre) return method.pack(packed);
+    const Floats w = p.weight;
+    const Buffer sum = allocate(w.size());
+    p.weight = {sum.get(), w.n, w.c, w.h, w.w, i64(w.c) * w.h * w.w, i64(w.h) * w.w, w.w, 1};
+    float* target = sum.get();
+    for (int o = 0; o < w.n; ++o)
+        for (int i = 0; i < w.c; ++i) {
+            for (int y = 0; y < w.h; ++y)
+                for (int x = 0; x < w.w; ++x) *target++ = *w.at(o, y, x, i) * p.weight_gain;
+            *p.weight.at(o, w.h / 2, w.w / 2, i) += *p.centre.at(o, 0, 0, i) * p.centre_gain;
+        }
+    p.weight_gain = 1;
+    Method(p).pack(packed);
+}
+
+template <class Method>
 std::shared_ptr<const WeightCache::Packed> packed_weights(const Method& method) {
     const Convolution& p = method.problem();
     WeightCache& cache = *p.cache;
     const Floats& w = p.weight;
     const Geometry& g = p.geometry;
-    std::int32_t gain;
-    std::memcpy(&gain, &p.weight_gain, sizeof gain);
     const WeightCache::Key key{reinterpret_cast<i64>(w.data),
                                w.n,
                                w.c,
@@ -61,13 +77,16 @@ std::shared_ptr<const WeightCache::Packed> packed_weights(const Method& method) 
                                g.transposed,
                                method.points,
                                L};
-    const std::uint64_t hash = hash_of(w) ^ std::uint32_t(gain);
+    const float gains[] = {p.weight_gain, p.centre_gain};
+    std::uint64_t hash;
+    std::memcpy(&hash, gains, sizeof hash);
+    hash ^= hash_of(w) + (p.centre ? 3 * hash_of(p.centre) : 0);
     const std::lock_guard<std::mutex> lock(cache.mutex);
     auto& form = cache.forms[key];
     if (!form || form->hash != hash) {
         form.reset();
         Buffer values = allocate(method.weights(), Lifetime::LONG);
-        method.pack(values.get());
+        pack(method, values.get());
         form = std::make_shared<const WeightCache::Packed>(WeightCache::Packed{hash, std::move(values)});
     }
     return form;

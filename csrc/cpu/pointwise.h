@@ -1,4 +1,4 @@
-// The epilogue by itself, its gradient, the gate, and the sums that modulation needs.
+// The epilogue by itself, its gradient, the gate, the fully connected layer, and the sums that modulation needs.
 #pragma once
 
 #include <cmath>
@@ -59,13 +59,16 @@ void sum_over_pixels(Floats like, const std::array<Floats, COUNT>& results, Add&
 
 inline void pixel_dot(Floats a, Floats b, Floats out) {
     sum_over_pixels<1>(a, {out}, [=](int n, int y, std::array<float*, 1> sums) {
-        for (int x = 0; x < a.w; ++x) {
-            const float *left = a.at(n, y, x), *right = b.at(n, y, x);
+        constexpr int RUN = 8;  // pixels whose sum stays in a register
+        for (int first = 0; first < a.w; first += RUN)
             for (int c = 0; c < a.c; c += L) {
                 const Lanes lanes(a.c - c);
-                store(sums[0] + c, load(sums[0] + c) + lanes.load(left + c) * lanes.load(right + c));
+                const float *left = a.at(n, y, first, c), *right = b.at(n, y, first, c);
+                Vec sum{};
+                for (int i = 0; i < std::min(RUN, a.w - first); ++i)
+                    sum += lanes.load(left + i * a.sw) * lanes.load(right + i * b.sw);
+                store(sums[0] + c, load(sums[0] + c) + sum);
             }
-        }
     });
 }
 
@@ -96,6 +99,37 @@ inline void epilogue_grad(const EpilogueGrad& p) {
     });
 }
 
+// The sum of term(i, lanes) over the vectors of a row.
+template <class Term>
+FF_BODY float row_sum(i64 length, Term&& term) {
+    Vec sums[4] = {};
+    i64 i = 0;
+    for (; i + 4 * L <= length; i += 4 * L) {
+        FF_UNROLL
+        for (int j = 0; j < 4; ++j) sums[j] += term(i + j * L, Lanes(L));
+    }
+    for (; i < length; i += L) sums[0] += term(i, Lanes(length - i));
+    return total(sums[0] + sums[1] + sums[2] + sums[3]);
+}
+
+inline void linear(Floats x, Floats weight, float weight_gain, Floats bias, float bias_gain,
+                   const Epilogue<float>& epilogue, Floats out) {
+    for_each(ceil_div(out.w, L), threads_for(weight.size() * x.h), [&](i64 vector, int) {
+        const int first = int(vector) * L;
+        const Lanes outputs(out.w - first);
+        for (int n = 0; n < x.h; ++n) {
+            float sums[L] = {};
+            for (int o = first; o < std::min(first + L, out.w); ++o) {
+                const float *row = weight.at(0, o, 0), *code = x.at(0, n, 0);
+                sums[o - first] = row_sum(
+                    x.w, [=](i64 i, Lanes lanes) FF_INLINE { return lanes.load(row + i) * lanes.load(code + i); });
+            }
+            const Vec v = load(sums) * weight_gain + outputs.load(bias.data + first) * bias_gain;
+            outputs.store(out.at(0, n, first), Tail<float, Lanes>(epilogue, outputs, 0, 0)(v, 0, 0));
+        }
+    });
+}
+
 inline void demodulation(Floats weight, Floats power, float weight_gain, Floats out) {
     // With each power repeated for every tap, a filter's variance is one dot product.
     const i64 taps = i64(weight.h) * weight.w, length = taps * weight.c;
@@ -105,13 +139,12 @@ inline void demodulation(Floats weight, Floats power, float weight_gain, Floats 
     for_each(weight.n, threads_for(weight.size() * power.n), [&](i64 o, int) {
         const float* filter = weight.data + o * length;
         for (int n = 0; n < power.n; ++n) {
-            Vec sum{};
-            for (i64 i = 0; i < length; i += L) {
-                const Lanes lanes(length - i);
+            const float* powers = &repeated[n * length];
+            const float sum = row_sum(length, [=](i64 i, Lanes lanes) FF_INLINE {
                 const Vec w = lanes.load(filter + i);
-                sum += w * w * lanes.load(&repeated[n * length + i]);
-            }
-            *out.at(n, 0, 0, int(o)) = 1 / std::sqrt(total(sum) * weight_gain * weight_gain + 1e-8f);
+                return w * w * lanes.load(powers + i);
+            });
+            *out.at(n, 0, 0, int(o)) = 1 / std::sqrt(sum * weight_gain * weight_gain + 1e-8f);
         }
     });
 }

@@ -17,7 +17,7 @@ struct Viewer {
 
     View<T> operator()(const char* name, const Tensor& t) const {
         t.of(name, DEVICE, std::is_same_v<T, BFloat> ? Managed::BFLOAT : Managed::FLOAT, 8 * sizeof(T));
-        expect(t.source->device_index == stream.device, "the tensors are on different devices");
+        expect(t.device_index == stream.device, "the tensors are on different devices");
         return t.view<T>();
     }
 };
@@ -26,10 +26,10 @@ struct Viewer {
 template <class Run>
 void typed(const Tensor& x, std::uintptr_t handle, Run run) {
     expect(bool(x), "x must be a tensor");
-    const Stream stream{x.source->device_index, handle};
+    const Stream stream{x.device_index, handle};
     const Viewer<float> floats{stream};
-    if (x.source->code == Managed::BFLOAT) return run(Viewer<BFloat>{stream}, floats, stream);
-    if (x.source->bits == 16) return run(Viewer<Half>{stream}, floats, stream);
+    if (x.code == Managed::BFLOAT) return run(Viewer<BFloat>{stream}, floats, stream);
+    if (x.bits == 16) return run(Viewer<Half>{stream}, floats, stream);
     run(floats, floats, stream);
 }
 

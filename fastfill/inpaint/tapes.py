@@ -1,111 +1,109 @@
-"""Inference on the CPU: a list of a pass's kernel calls, for each size of input that comes up again.
+"""Inference on the CPU: a native list of a pass's calls, for each size of input that comes up again.
 
 Every kernel flushes the interpreter out of the cache, so the layers' Python costs as much as a small pass's arithmetic.
+The extension's `Tape` notes the kernels by itself, and is told here of the few calls to PyTorch between them.
 """
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
+import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils.weak import WeakTensorKeyDictionary
+from torch.utils.dlpack import from_dlpack, to_dlpack
 
 from fastfill.ops import backend
 
 RECORDED_PASS = 3  # recording costs about what three replays save
 MOST_SIZES = 64
 
-
-class _Slot(int):
-    """Stands for an input of the pass, or for what an earlier step made."""
+_READ = object()  # stands for a tensor of the pass
 
 
-class _Group(list[Any]):
-    """A list of arguments, of which some are slots."""
+def _tensors(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, tuple | list):
+        for each in value:
+            yield from _tensors(each)
 
 
-class _Step(NamedTuple):
-    function: Callable[..., Any]
-    args: list[Any]
-    kwargs: dict[str, Any]
-    results: list[_Slot]
-    spent: list[_Slot]  # those that no later step reads
+def _mapped(change: Callable[[Any], Any], value: Any) -> Any:
+    return type(value)(_mapped(change, each) for each in value) if type(value) in (tuple, list) else change(value)
+
+
+def _replay(
+    function: Callable[..., Any], template: Any, names: list[str], strides: list[tuple[int, ...]], read: list[Any]
+) -> list[Any]:
+    lent = map(from_dlpack, read)
+    args, named = _mapped(lambda value: next(lent) if value is _READ else value, template)
+    made = _tensors(function(*args, **dict(zip(names, named, strict=True))))
+    # Later steps rely on the layout, which PyTorch may choose by strides of no meaning, those of dimensions of one.
+    pairs = zip(made, strides, strict=False)
+    return [to_dlpack(t if t.stride() == s else t.new_empty_strided(t.shape, s).copy_(t)) for t, s in pairs]
 
 
 class _Recorder(TorchFunctionMode):
-    """Notes each call that makes a tensor. Weights are noted by reference, so a change to one is seen."""
-
-    def __init__(self) -> None:
+    def __init__(self, calls: Any) -> None:
         super().__init__()
-        self.steps: list[_Step] = []
-        self.slots, self.count = WeakTensorKeyDictionary(), 0
-        self.last_use: dict[_Slot, int] = {}
-
-    def name(self, tensors: Iterable[Tensor | None]) -> list[_Slot]:
-        names = []
-        for tensor in tensors:
-            names.append(slot := _Slot(self.count))
-            self.count += 1
-            if tensor is not None:
-                self.slots[tensor] = slot
-        return names
+        self.calls = calls
+        self.weights: dict[int, Tensor] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        kwargs, steps = kwargs or {}, self.calls.steps()
+        given = list(_tensors(values := [args, list(kwargs.values())]))
+        weights = {id(t): t for t in given if not self.calls.holds(t.data_ptr())}
         result = func(*args, **kwargs)
-        tensors = result if isinstance(result, tuple | list) else [result]
-        if not tensors or not isinstance(tensors[0], Tensor):
+        if not (made := list(_tensors(result))) and func.__name__ != "__setitem__":
             return result
-        if func.__name__ in ("to", "contiguous", "as_tensor") and result is args[0]:
-            return result
-        read: list[_Slot] = []
-        args, kwargs = [self._noted(a, read) for a in args], {k: self._noted(a, read) for k, a in kwargs.items()}
-        if read or tensors[0]._base is None:  # a view of a weight needs making only once
-            results = self.name(tensors)
-            self.last_use.update(dict.fromkeys([*read, *results], len(self.steps)))
-            self.steps.append(_Step(func, args, kwargs, results, []))
+        self.weights |= weights
+        writes = not made or "out" in kwargs or (func.__name__.endswith("_") and not func.__name__.endswith("__"))
+        is_view = made and any(t.untyped_storage() is made[0].untyped_storage() for t in given)
+        if self.calls.steps() == steps and (writes or not is_view):
+            made = [] if writes else made
+            template = _mapped(lambda v: _READ if isinstance(v, Tensor) and id(v) not in weights else v, values)
+            replay = partial(_replay, func, template, list(kwargs), [t.stride() for t in made])
+            self.calls.add_function(replay, _lend([t for t in given if id(t) not in weights]), _lend(made))
         return result
 
-    def _noted(self, value: Any, read: list[_Slot]) -> Any:
-        if isinstance(value, Tensor) and value in self.slots:
-            read.append(self.slots[value])
-            return read[-1]
-        if isinstance(value, tuple | list) and any(isinstance(each, Tensor) and each in self.slots for each in value):
-            return _Group(self._noted(each, read) for each in value)
-        return value
+
+def _lend(tensors: Sequence[Tensor | None]) -> list[Any]:
+    return [to_dlpack(t) for t in tensors if t is not None]
+
+
+def _apart(t: Tensor) -> Tensor:
+    """A copy with the same strides, since inputs may share memory and a tape knows them by their addresses."""
+    span = 1 + sum((side - 1) * stride for side, stride in zip(t.shape, t.stride(), strict=True))
+    return t.as_strided([span], [1]).clone().as_strided(t.shape, t.stride())
 
 
 class Tape:
-    """The calls that `run(*inputs)` makes. They must not depend on the inputs' values, as for a CUDA graph."""
+    """The calls that `run(*inputs)` makes. They must not depend on the inputs' values, as for a CUDA graph.
+
+    Weights are noted by their addresses, so a change of their values is seen.
+    """
 
     def record(self, run: Callable[..., Tensor], inputs: Sequence[Tensor | None]) -> Tensor:
-        recorder = _Recorder()
-        inputs = [None if t is None else t.view_as(t) for t in inputs]  # one tensor may be given twice
-        recorder.name(inputs)
-        with recorder:
+        assert backend.cpu is not None
+        inputs = [t if t is None else _apart(t) for t in inputs]
+        self._calls = backend.cpu.native.Tape(_lend(inputs))
+        with self._calls, _Recorder(self._calls) as recorder:
             result = run(*inputs)
-        self._steps, self._count, self._result = recorder.steps, recorder.count, recorder.slots[result]
-        for slot, step in recorder.last_use.items():
-            if slot != self._result:
-                self._steps[step].spent.append(slot)
+        self._calls.finish(to_dlpack(result))
+        self._weights = list(recorder.weights.values())
+        self._memory = [t.untyped_storage() for t in self._weights]
+        self._addresses = list(map(Tensor.data_ptr, self._weights))
         return result
 
+    def is_current(self) -> bool:
+        """Whether every weight is still where it was."""
+        return self._addresses == list(map(Tensor.data_ptr, self._weights))
+
     def __call__(self, *inputs: Tensor | None) -> Tensor:
-        values: list[Any] = [*inputs, *[None] * (self._count - len(inputs))]
-        for function, args, kwargs, results, spent in self._steps:
-            named = kwargs and dict(zip(kwargs, _filled(kwargs.values(), values), strict=True))
-            made = function(*_filled(args, values), **named)
-            values[results[0] : results[-1] + 1] = made if isinstance(made, tuple | list) else [made]
-            del made, named
-            for slot in spent:
-                values[slot] = None
-        return values[self._result]
-
-
-def _filled(args: Iterable[Any], values: list[Any]) -> list[Any]:
-    return [values[a] if type(a) is _Slot else _filled(a, values) if type(a) is _Group else a for a in args]
+        torch.get_num_threads()  # on a new Python thread, this is what passes PyTorch's setting on to OpenMP
+        return from_dlpack(self._calls.run(_lend(inputs)))
 
 
 class Taped:
@@ -117,12 +115,11 @@ class Taped:
         self._tapes: dict[Any, Tape] = {}
 
     def __call__(self, *inputs: Tensor | None, **settings: Hashable) -> Tensor:
-        key = (
-            backend.current(),
-            *settings.items(),
-            *(None if t is None else (t.shape, t.stride(), t.dtype) for t in inputs),
-        )
-        if tape := self._tapes.get(key):
+        empty = any(t is not None and not t.numel() for t in inputs)
+        if backend.cpu is None or backend.current() == "reference" or empty:
+            return self.network(*inputs, **settings)
+        key = *settings.items(), *(None if t is None else (t.shape, t.stride(), t.dtype) for t in inputs)
+        if (tape := self._tapes.get(key)) and tape.is_current():
             return tape(*inputs)
         if key not in self._passes and len(self._passes) >= MOST_SIZES:
             self._passes.clear()

@@ -3,7 +3,6 @@
 import math
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastfill import ops
@@ -11,7 +10,7 @@ from fastfill.data.boxes import Box
 from fastfill.models.layers import Conv, Linear, ModulatedConv
 from fastfill.ops import LINEAR, LRELU
 from fastfill.ops.checks import autocast, no_autocast
-from fastfill.ops.conv import convolve_pair
+from fastfill.ops.composed import convolve_centred, convolve_pair
 
 HALF = math.sqrt(0.5)
 
@@ -62,21 +61,10 @@ class AffineParameters(nn.Module):
         self.to_biases = Conv(width, width, 1, act=LINEAR)
         nn.init.zeros_(self.to_styles.weight)
         nn.init.zeros_(self.to_biases.weight)
-        self._merged: Tensor | None = None
 
     def hidden(self, x: Tensor) -> Tensor:
-        return ops.conv2d(self.first(x), self._weight(x), weight_gain=self.wide.gain, bias=self.wide.bias, act=LRELU)
-
-    def _weight(self, x: Tensor) -> Tensor:
-        """The 1x1 branch as the centre tap of the 3x3 one."""
-        wide, centre = self.wide.weight, F.pad(self.narrow.weight * (self.narrow.gain / self.wide.gain), [1, 1, 1, 1])
-        if torch.is_grad_enabled() or torch.compiler.is_compiling() or type(x) is not Tensor or not x.is_cpu:
-            return wide + centre
-        # In the same memory each time, where the CPU kernel finds it unchanged and need not pack it again.
-        if self._merged is None or self._merged.dtype != wide.dtype:
-            with torch.inference_mode(False):
-                self._merged = torch.empty_like(wide)
-        return torch.add(wide, centre, out=self._merged)
+        wide, narrow = self.wide, self.narrow
+        return convolve_centred(self.first(x), wide.weight, wide.gain, narrow.weight, narrow.gain, wide.bias, *LRELU)
 
     def forward(self, t: Tensor, g: Tensor, box: Box | None) -> tuple[Tensor, Tensor]:
         """From `hidden`'s result, A and the part of B in `box`."""

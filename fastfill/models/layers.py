@@ -10,6 +10,7 @@ from fastfill import ops
 from fastfill.data.categories import NAMES
 from fastfill.ops import LINEAR, LRELU, Activation
 from fastfill.ops.checks import no_autocast
+from fastfill.ops.composed import linear
 
 
 def _normal(*shape: int, std: float = 1) -> nn.Parameter:
@@ -30,8 +31,7 @@ class Linear(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         # Codes and styles keep the weights' precision under autocast.
         with no_autocast(x):
-            x = torch.addmm(self.bias, x.to(self.weight.dtype), self.weight.T, beta=self.rate, alpha=self.gain)
-        return x if self.act == LINEAR else ops.bias_act(x[:, :, None, None], act=self.act).flatten(1)
+            return linear(x.to(self.weight.dtype), self.weight, self.gain, self.bias, self.rate, *self.act)
 
 
 class Conv(nn.Module):

@@ -11,7 +11,7 @@ from torch.nn.grad import conv2d_weight
 from fastfill.ops import epilogue
 from fastfill.ops.checks import autocast, check_companion, check_image, check_positive, operand
 from fastfill.ops.epilogue import LINEAR, LRELU, NO_EPILOGUE, Activation, sum_dtype
-from fastfill.ops.pointwise import cat, finish, multiply, pixel_dot, scale_grad
+from fastfill.ops.pointwise import finish, multiply, pixel_dot, scale_grad
 from fastfill.ops.primitive import contiguous, needs_grad, primitive
 from fastfill.ops.upfirdn import binomial, upfirdn
 
@@ -86,11 +86,11 @@ def conv2d(
 
     styles = operand("styles", styles, x, x.shape)
     weight_gain = float(weight_gain)
+    whole, scale = styles, None
     if isinstance(demodulate, Tensor):
         whole = operand("demodulate", demodulate, x, (n, c, *(1, 1, *demodulate.shape[2:])[-2:]))
-        scale = demodulation(weight, _power(whole, x), weight_gain)
-    else:
-        scale = demodulation(weight, _power(styles, x), weight_gain) if demodulate else None
+    if isinstance(demodulate, Tensor) or demodulate:
+        scale = demodulation_by(weight, x.new_ones(1, c, 1, 1) if whole is None else whole, weight_gain)
     tail = epilogue.arguments(x, (n, o, *size), None, noise, bias, add, skip, act)[1:]
     if up == 2:
         full = [2 * h + k - 2, 2 * w + k - 2]
@@ -106,13 +106,12 @@ def conv2d(
     return finish(convolve, x, weight, styles, False, stride, dilation, padding, size, weight_gain, scale, *tail)
 
 
-def _power(styles: Tensor | None, x: Tensor) -> Tensor:
-    """The mean square of each channel's styles."""
-    if styles is None:
-        return x.new_ones(1, x.shape[1], 1, 1, dtype=sum_dtype(x))
+@primitive()
+def demodulation_by(weight: Tensor, styles: Tensor, weight_gain: float) -> Tensor:
+    """`demodulation` from the styles themselves, which a CPU does in one call."""
     if styles.shape[2:] == _ONE:
-        return styles.to(sum_dtype(styles)).square()
-    return pixel_dot(styles, styles) / (styles.shape[2] * styles.shape[3])
+        return demodulation(weight, styles.to(sum_dtype(styles)).square(), weight_gain)
+    return demodulation(weight, pixel_dot(styles, styles) / (styles.shape[2] * styles.shape[3]), weight_gain)
 
 
 @primitive()
@@ -180,28 +179,6 @@ def _convolve_backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
 
 
 convolve.differentiate(_convolve_save, _convolve_backward)
-
-
-@primitive()
-def convolve_pair(
-    x: Tensor,
-    weight: Tensor,
-    weight_gain: float,
-    bias: Tensor,
-    add: Tensor | None,
-    other_x: Tensor,
-    other_weight: Tensor,
-    other_weight_gain: float,
-    other_bias: Tensor,
-    other_add: Tensor | None,
-    slope: float,
-    gain: float,
-    clamp: float,
-) -> Tensor:
-    """The channels of two `conv2d` of one kernel size. The CPU's kernel, which has no gradient, saves the copy."""
-    act = Activation(slope, gain, clamp)
-    other = conv2d(other_x, other_weight, weight_gain=other_weight_gain, bias=other_bias, add=other_add, act=act)
-    return cat([conv2d(x, weight, weight_gain=weight_gain, bias=bias, add=add, act=act), other])
 
 
 @primitive(contiguous)

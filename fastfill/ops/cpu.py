@@ -84,8 +84,12 @@ def upfirdn(
     return from_dlpack(native.upfirdn(source, _lend(f), *geometry, flip, gain, planar, _tail(tail)))
 
 
-def demodulation(weight: Tensor, power: Tensor, weight_gain: float) -> Tensor:
-    return from_dlpack(native.demodulation(_first(weight), _lend(power), weight_gain))
+def demodulation_by(weight: Tensor, styles: Tensor, weight_gain: float) -> Tensor:
+    return from_dlpack(native.demodulation_by(_first(weight), _lend(styles), weight_gain))
+
+
+def linear(x: Tensor, weight: Tensor, weight_gain: float, bias: Tensor, *rest: float) -> Tensor:
+    return from_dlpack(native.linear(_first(x), _lend(weight), weight_gain, _lend(bias), *rest))
 
 
 def _cache(weight: Tensor) -> Any:
@@ -94,8 +98,16 @@ def _cache(weight: Tensor) -> Any:
 
 
 def convolve(x: Tensor, weight: Tensor, styles: Tensor | None, *rest: Any) -> Tensor:
-    lent = _first(x), _lend(weight), _cache(weight), _lend(styles)
+    lent = _first(x), _lend(weight), _cache(weight), None, 0.0, _lend(styles)
     return from_dlpack(native.convolve(*lent, *rest[:-8], _tail(rest[-8:])))
+
+
+def convolve_centred(
+    x: Tensor, weight: Tensor, weight_gain: float, centre: Tensor, centre_gain: float, bias: Tensor, *act: float
+) -> Tensor:
+    lent = _first(x), _lend(weight), _cache(weight), _lend(centre), centre_gain, None
+    tail = _tail((None, None, bias.view(1, -1, 1, 1), None, None, *act))
+    return from_dlpack(native.convolve(*lent, False, 1, 1, weight.shape[2] // 2, x.shape[2:], weight_gain, tail))
 
 
 def convolve_pair(*args: Any) -> Tensor:

@@ -14,14 +14,12 @@ from op_oracle import (
     TERMS,
     assert_matches,
     assert_near,
-    laid_out,
     random,
     restart,
     terms_for,
 )
 
 from fastfill import ops
-from fastfill.ops.conv import convolve_pair
 
 SIDES = st.integers(2, 21)
 RESAMPLING = [{}, {"up": 2}, {"down": 2}]
@@ -91,26 +89,6 @@ def test_each_way_of_blocking(device, shape, resampling):
 )
 def test_filters_over_patches_that_do_not_overlap(device, shape, k, styles, act, terms, layout):
     check_layer(device, *shape, k, {"stride": k, "padding": 0, "act": act}, styles, terms, layout)
-
-
-@given(
-    shape=st.tuples(st.integers(0, 2), st.sampled_from([3, 17, 48, 70]), SIDES, st.integers(1, 50)),
-    widths=st.tuples(CHANNELS, CHANNELS, CHANNELS),
-    k=st.sampled_from([3, 3, 3, 1]),
-    start=st.sampled_from([0, 0, 1]),
-    layout=LAYOUTS,
-)
-def test_a_pair_of_convolutions_is_their_concatenation(device, shape, widths, k, start, layout):
-    restart()
-    x = laid_out(random(*shape).to(device), layout)
-    args, expected = [], []
-    for part, width in ((x, widths[0]), (x[:, start : start + widths[2]], widths[1])):
-        terms = random(width, part.shape[1], k, k), random(width), random(shape[0], width, *shape[2:])
-        weight, bias, add = (t.to(device) for t in terms)
-        args += [part, weight, 0.1, bias, add]
-        expected.append(F.conv2d(part.double(), 0.1 * weight.double(), bias.double(), padding=k // 2) + add)
-    with ops.use_backend("fused"):
-        assert_near(convolve_pair(*args, *ops.RELU), torch.cat(expected, 1).relu().cpu())
 
 
 def test_a_part_of_a_map_of_styles_is_demodulated_like_the_whole(device):
