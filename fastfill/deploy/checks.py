@@ -11,6 +11,7 @@ from onnx import TensorProto, helper, numpy_helper
 from fastfill.deploy import samples
 from fastfill.errors import InputError
 from fastfill.inpaint.exported import ExportedRuntime, Feed, from_feed, to_levels
+from fastfill.inpaint.inpainter import check_finite
 
 Network = Callable[[Feed], np.ndarray]
 
@@ -22,8 +23,7 @@ def in_pytorch(generator: Any) -> Network:
     def run(feed: Feed) -> np.ndarray:
         with torch.no_grad():
             filled = generator(*from_feed(feed))
-        if not filled.isfinite().all():
-            raise InputError("the model gave values that are not finite; its weights are damaged or training diverged")
+        check_finite(filled)
         return to_levels(filled).permute(0, 2, 3, 1).numpy()
 
     return run

@@ -103,13 +103,17 @@ class Inpainter:
         noise = torch.from_numpy(random.standard_normal((1, 2, height, width), np.float32))
         images = x.expand(-1, 3, -1, -1) * (1 - hole)
         y = torch.cat([self.runtime(image[None], hole, planes, latent, noise) for image in images])
-        if not y.isfinite().all():
-            raise InputError("the model gave values that are not finite; its weights are damaged or training diverged")
+        check_finite(y)
         if channels == 4:
             y = -torch.cat([y[:1], y[1:].mean(1, keepdim=True)], 1)
         elif channels == 1:
             y = y.mean(1, keepdim=True)
         return (y[0].permute(1, 2, 0) / 2 + 0.5).clamp(0, 1).contiguous().numpy()
+
+
+def check_finite(fill: torch.Tensor) -> None:
+    if not fill.sum().isfinite():
+        raise InputError("the model gave values that are not finite; its weights are damaged or training diverged")
 
 
 def _reopen(alpha: np.ndarray, hole: np.ndarray, white: int) -> None:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from fastfill import ops
 from fastfill.models.layers import Conv, GuideEmbedding, Linear
 from fastfill.ops import LINEAR, LRELU, Activation
+from fastfill.ops.checks import no_autocast
 
 
 class View(NamedTuple):
@@ -87,7 +88,7 @@ class ResidualDiscriminator(nn.Module):
 
     def forward(self, view: View) -> Verdict:
         x = self.blocks(self.stem(view.image, view.masks, view.guide))
-        with torch.autocast(x.device.type, enabled=False):  # the deviation is a small difference of large values
+        with no_autocast(x):  # the deviation is a small difference of large values
             x = self.conv(minibatch_stddev(x.to(self.conv.weight.dtype)))
         return Verdict([self.head(x.flatten(1))], [])
 
@@ -140,7 +141,7 @@ class SpectralConv(nn.Module):
         F.normalize(matrix @ self.right, dim=0, out=self.left)
 
     def forward(self, x: Tensor) -> Tensor:
-        with torch.autocast(x.device.type, enabled=False):
+        with no_autocast(x):
             weight = self.weight / (self.left @ self.weight.flatten(1) @ self.right)
         return ops.conv2d(
             x, weight, down=self.down, stride=self.stride, weight_gain=self.gain, bias=self.bias, act=self.act

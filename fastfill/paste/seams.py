@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from fastfill.errors import InputError
+from fastfill.inpaint.inpainter import check_finite
 from fastfill.inpaint.runtime import Runtime
 
 SHEET = 128
@@ -84,8 +85,7 @@ class SeamFiller:
             pixels, latent, noise = (torch.from_numpy(each[rows]) for each in sheets)
             colour, hole = pixels.permute(0, 3, 1, 2).contiguous().float().split([3, 1], 1)
             fill = self.runtime((colour / 127.5 - 1) * (1 - hole), hole.contiguous(), None, latent, noise)
-            if not fill.sum().isfinite():
-                raise InputError("the model gave values that are not finite; its weights are damaged")
+            check_finite(fill)
             results.append((fill * 127.5 + 128).clamp(0, 255).byte().permute(0, 2, 3, 1).numpy())
         return np.concatenate(results)[:count]
 

@@ -9,6 +9,7 @@ from fastfill.data.loader import Batch
 from fastfill.models import discriminators as networks
 from fastfill.models.backbones import Pyramid, Transformer
 from fastfill.models.discriminators import Verdict, View
+from fastfill.ops.checks import no_autocast
 from fastfill.train.config import TrainConfig
 
 LEVELS = {
@@ -147,7 +148,7 @@ class Losses:
         """‖M ⊙ ∇D(x)‖² at the real image, through the crop; the frozen network's `features` are held constant."""
         image = self.batch.image.detach().requires_grad_()
         (logits,) = discriminator(self._view(level, image)._replace(features=features)).logits
-        with torch.autocast(image.device.type, enabled=False):
+        with no_autocast(image):
             (gradient,) = torch.autograd.grad(logits.sum(), image, create_graph=True)
         penalty = (gradient * self.batch.hole).square().sum((1, 2, 3))
         # The logits join in so that every parameter gets a gradient, which DDP waits for.
