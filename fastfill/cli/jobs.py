@@ -8,7 +8,7 @@ from pathlib import Path
 
 from fastfill.data.encoding import format_of
 from fastfill.data.guide_files import layout_files
-from fastfill.data.holes import MASK_SUFFIXES
+from fastfill.data.holes import MASK_SUFFIXES, name_endings
 from fastfill.data.photos import SUFFIXES
 from fastfill.errors import InputError
 
@@ -100,7 +100,7 @@ class _Partners:
 
     def __init__(self, path: Path, role: str, image: Path, other: Path | None) -> None:
         self.path, self.role, self.paths = path, role, _listing(path, MASK_SUFFIXES)
-        endings = tuple(f"{mark}{role}" for mark in "_-.")
+        endings = name_endings(role)
         if path.is_dir() and any(each and path.samefile(each) for each in (image, other)):
             self.paths = [each for each in self.paths if each.stem.lower().endswith(endings)]
         elif path.is_dir() and not image.is_dir():

@@ -15,6 +15,11 @@ MASK_SUFFIXES = (*SUFFIXES, ".pbm", ".pgm", ".ppm")
 LARGEST_LABEL = 31  # a mask with no brighter value holds labels such as 0 and 1, not grey levels
 
 
+def name_endings(role: str) -> tuple[str, ...]:
+    """What a photo's name may gain in that of its "mask" or "guide"."""
+    return tuple(f"{mark}{role}" for mark in "_-.")
+
+
 def read_hole(path: str | os.PathLike[str], invert: bool = False, grow: int = 0) -> np.ndarray:
     """The hole in a mask file, as bool [H, W]."""
     with Path(path).open("rb") as file:

@@ -113,6 +113,11 @@ class Panoptic:
         return Panoptic(whole, np.array(classes, np.uint8))
 
 
+def id_colours(ids: np.ndarray) -> np.ndarray:
+    """Segment ids as the uint8 RGB of a COCO panoptic PNG: an id is R + 256 G + 65536 B."""
+    return ids.astype("<u4")[..., None].view(np.uint8)[..., :3]
+
+
 def spread(values: np.ndarray, source: np.ndarray, target: np.ndarray) -> np.ndarray:
     """A copy of [H, W] `values` in which each `target` pixel has the value of the nearest `source` pixel, or 0."""
     out = values.copy()

@@ -14,7 +14,7 @@ from fastfill.data.encoding import check_writable, encode
 from fastfill.data.guide_files import guide_in
 from fastfill.data.guides import Guide
 from fastfill.data.holes import MASK_FORMATS, check_hole, decode_hole, grow_hole
-from fastfill.data.layouts import Panoptic
+from fastfill.data.layouts import Panoptic, id_colours
 from fastfill.data.metadata import COLOUR_KEYS
 from fastfill.data.photos import SUFFIXES, Photo, decode_photo
 from fastfill.deploy.server import schema
@@ -101,8 +101,7 @@ def layout(editor: Editor, form: schema.LayoutForm) -> schema.Layout:
             polygons=outlines(found.ids[box.slices] == each.segment, (box.x0, box.y0), tolerance),
         )
         segments.append(segment)
-    colours = found.ids.astype("<u4")[..., None].view(np.uint8)[..., :3]
-    png = base64.b64encode(encode(Photo(colours, "RGB"), "PNG")).decode()
+    png = base64.b64encode(encode(Photo(id_colours(found.ids), "RGB"), "PNG")).decode()
     height, width = found.ids.shape
     return schema.Layout(
         width=width, height=height, png=png, segments_info=segments, margin=margin_of(found.ids, MARGIN)
