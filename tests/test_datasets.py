@@ -157,9 +157,40 @@ def test_polygons_that_are_not_in_pixels_are_explained(tmp_path, scale, message)
         Dataset.open(write_instance(tmp_path, [[value * scale for value in SQUARE]])).layout(0)
 
 
-def test_run_lengths_that_stop_short_are_refused(tmp_path):
+@pytest.mark.parametrize("counts", [[100, 50], [7000, -88]])
+def test_run_lengths_that_do_not_cover_the_photo_are_refused(tmp_path, counts):
     with pytest.raises(InputError, match="do not add up"):
-        Dataset.open(write_instance(tmp_path, {"size": [72, 96], "counts": [100, 50]})).layout(0)
+        Dataset.open(write_instance(tmp_path, {"size": [72, 96], "counts": counts})).layout(0)
+
+
+@pytest.mark.parametrize("kind", [str, float])
+def test_run_lengths_may_be_text_or_have_a_point(tmp_path, kind):
+    shape = {"size": [kind(72), kind(96)], "counts": [kind(72 * columns) for columns in (10, 6, 80)]}
+    segments = Dataset.open(write_instance(tmp_path, shape)).layout(0).segments
+    assert segments[:, 10:16].all() and np.count_nonzero(segments) == 72 * 6
+
+
+def test_a_folders_json_is_found_in_any_letter_case(tmp_path):
+    path = (write_panoptic(tmp_path, 2) / "panoptic.json").rename(tmp_path / "Panoptic.JSON")
+    assert np.array_equal(classes(Dataset.open(tmp_path), 1), class_map(scene(1)[1]))
+    path.rename(tmp_path / "Panoptic_Val.JSON")
+    with pytest.raises(InputError, match="give the one to use"):
+        Dataset.open(tmp_path)
+
+
+def test_an_infinite_size_is_explained(tmp_path):
+    edit(
+        path := write_panoptic(tmp_path, 1) / "panoptic.json", lambda content: content["images"][0].update(height=1e999)
+    )
+    with pytest.raises(InputError, match=r"panoptic\.json.*infinity"):
+        Dataset.open(path)
+
+
+def test_a_label_png_is_held_to_the_pixel_limit(tmp_path, monkeypatch):
+    dataset = Dataset.open(write_panoptic(tmp_path, 1))
+    monkeypatch.setattr("fastfill.data.photos.MAX_PIXELS", 100)
+    with pytest.raises(InputError, match="outside the limit"):
+        dataset.layout(0)
 
 
 def test_what_a_folder_cannot_use_is_pointed_out(tmp_path, caplog):

@@ -33,8 +33,11 @@ app.command()(doctor)
 
 
 @app.callback()
-def root() -> None:
+def root(context: typer.Context) -> None:
     """Train, run and deploy guided image inpainting."""
+    from fastfill.data.photos import own_pixel_limit
+
+    context.with_resource(own_pixel_limit())
 
 
 def main() -> None:

@@ -12,6 +12,7 @@ from PIL import Image
 from pycocotools import mask as coder
 
 from fastfill.data.categories import CLASS_OF_ID, NAMES, THINGS, class_named
+from fastfill.data.photos import check_size
 from fastfill.errors import InputError
 
 
@@ -44,7 +45,7 @@ class Annotations:
             content = json.loads(path.read_bytes(), object_hook=self._pack)
             self._images = sorted(content["images"], key=lambda image: image.name)
             categories = {(_key(entry["id"]), _category(entry)) for entry in content.get("categories") or ()}
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, OverflowError) as error:
             raise InputError(f"{path} cannot be read as JSON: {error}") from error
         except (KeyError, TypeError, AttributeError) as error:
             raise InputError(f'{path} is not COCO: it needs "images", each with "id" and "file_name"') from error
@@ -52,8 +53,8 @@ class Annotations:
             if repeated := [key for key, count in Counter(keys).items() if count > 1]:
                 raise InputError(f"{path}: several {what} have the id {min(repeated)}, so their labels are ambiguous")
         self.categories = dict(categories) or {str(key): (index, index <= THINGS) for key, index in CLASS_OF_ID.items()}
-        stated = {_key(entry["id"]): str(entry["name"]) for entry in content.get("categories") or () if "name" in entry}
-        self.names = {key: stated.get(key, NAMES[c - 1] if c else key) for key, (c, _) in self.categories.items()}
+        stated = {_key(entry["id"]): str(entry.get("name") or "").strip() for entry in content.get("categories") or ()}
+        self.names = {key: stated.get(key) or (NAMES[c - 1] if c else key) for key, (c, _) in self.categories.items()}
         self.maskless = bool(content.get("annotations")) and not any(i.key in self._labels for i in self._images)
 
     def _pack(self, entry: dict[str, Any]) -> Any:
@@ -131,6 +132,7 @@ def panoptic_layout(labels: list[Any], categories: Categories, folder: Path) -> 
 def segment_ids(path: Path, listed: set[int]) -> np.ndarray:
     """R + 256 G + 65536 B, or the stored value of a grey or palette PNG if that is what the JSON lists."""
     with Image.open(path) as image:
+        check_size(*image.size)
         if len(image.getbands()) == 1:
             values = np.asarray(image)
             if image.mode not in ("L", "P") or listed <= set(np.flatnonzero(image.histogram()).tolist()):
@@ -156,13 +158,14 @@ def run_lengths(shape: Any, height: int, width: int) -> dict[str, Any] | None:
     if not isinstance(shape, dict):
         polygons = _polygons(shape, max(height, width))
         return coder.merge(coder.frPyObjects(polygons, height, width)) if polygons else None
-    if list(shape["size"]) != [height, width]:
+    if [float(side) for side in shape["size"]] != [height, width]:
         raise InputError(f"a mask is {shape['size'][1]}x{shape['size'][0]} but the photo {width}x{height}")
     if isinstance(shape["counts"], str):
-        return shape
-    if sum(shape["counts"]) != height * width:  # pycocotools would leave the rest as it finds it in memory
+        return {"size": [height, width], "counts": shape["counts"]}
+    counts = [int(count) for count in shape["counts"]]
+    if sum(counts) != height * width or min(counts) < 0:  # pycocotools would leave the rest as it finds it in memory
         raise InputError(f"a mask's run lengths do not add up to {width}x{height} pixels")
-    return coder.frPyObjects(shape, height, width)
+    return coder.frPyObjects({"size": [height, width], "counts": counts}, height, width)
 
 
 def instance_layout(labels: list[Any], categories: Categories, height: int, width: int) -> Layout:

@@ -22,7 +22,7 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 
 from fastfill.data import coco
 from fastfill.data.metadata import read_exif
-from fastfill.data.photos import upright
+from fastfill.data.photos import check_size, upright
 from fastfill.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".avif", ".ppm", ".pgm", ".pbm")
 FOREIGN = (".heic", ".heif", ".jxl", ".dng", ".cr2", ".cr3", ".nef", ".arw")  # photos that Pillow cannot decode
 ANNOTATIONS = ("panoptic.json", "instances.json", "annotations.json", "_annotations.coco.json")  # the first one wins
-UNREADABLE = (OSError, EOFError, ValueError, SyntaxError, LookupError, TypeError, struct.error)
+UNREADABLE = (OSError, EOFError, ValueError, SyntaxError, LookupError, TypeError, OverflowError, struct.error)
 
 PathLike = str | os.PathLike[str]
 
@@ -163,6 +163,7 @@ def read_reduced(path: Path, reduction: Callable[[int, int], int]) -> tuple[np.n
             raise InputError("not an image") from error
         except Image.DecompressionBombError as error:
             raise InputError(str(error)) from error
+        check_size(*image.size)
         (width, height), factor = image.size, reduction(image.height, image.width)
         drafted = factor > 1 and image.draft(None, (width // factor, height // factor))
         image.load()
@@ -194,18 +195,22 @@ def _unlistable(error: OSError) -> None:
     log.warning("Skipping %s: %s", error.filename, error.strerror)
 
 
+def first_named(files: list[str], patterns: Iterable[str]) -> str | None:
+    """The JSON file that matches the earliest of the lower-case `patterns`, in any letter case."""
+    documents = [name for name in files if name.lower().endswith(".json")]
+    return next((name for pattern in patterns for name in documents if fnmatch(name.lower(), pattern)), None)
+
+
 def _open_folder(root: Path, images: PathLike | None = None) -> list[Source]:
     """Loose photos at any depth, and the COCO datasets among them, whose label PNGs must not pass for photos."""
     sources, foreign = [loose := Source(root)], Counter[str]()
     for folder, children, files in walk_files(root):
-        documents = [name for name in files if name.endswith(".json")]
-        if known := [name for name in ANNOTATIONS if name in documents]:
-            sources.append(_open_coco(Path(folder, known[0]), images, masks_needed=False))
+        if document := first_named(files, ANNOTATIONS):
+            sources.append(_open_coco(Path(folder, document), images, masks_needed=False))
             children.clear()
             continue
-        for name in documents:
-            if fnmatch(name, "panoptic_*") or fnmatch(name, "instances_*"):
-                raise InputError(f"{root} holds COCO annotations; give the one to use, such as {Path(folder, name)}")
+        if official := first_named(files, ("instances_*.json", "panoptic_*.json")):
+            raise InputError(f"{root} holds COCO annotations; give the one to use, such as {Path(folder, official)}")
         prefix = "".join(f"{part}/" for part in Path(folder).relative_to(root).parts)
         for name in files:
             if name.lower().endswith(SUFFIXES):
@@ -229,20 +234,29 @@ def _open_coco(path: Path, images: PathLike | None, masks_needed: bool = True) -
         source.records.append(record)
     if not source:
         return source
-    # The official release keeps the photos of annotations/panoptic_val2017.json in val2017/ or images/val2017/.
-    split, above = path.stem.rpartition("_")[2], path.absolute().parent.parent
-    roots = [path.parent / "images", path.parent, above / split, above / "images" / split, above / "images"]
-    probes = range(0, len(source), -(-len(source) // 64))
-    names = [os.fsdecode(source.names[i]) for i in probes]
-    source.root = folder_holding(names, [Path(images)] if images else roots, f"the photos of {path}")
+    probes = probed(len(source))
+    source.root = photo_folder(path, [os.fsdecode(source.names[i]) for i in probes], images)
     if annotations.panoptic:
         names = [label[0].replace("\\", "/") for i in probes for label in json.loads(source.records[i])[2]]
         folders = [path.with_suffix(""), path.parent / "panoptic"]
-        source.panoptic = folder_holding(names, folders, f"the label PNGs of {path}") if names else folders[0]
+        source.panoptic = _folder_holding(names, folders, f"the label PNGs of {path}") if names else folders[0]
     return source
 
 
-def folder_holding(names: list[str], folders: list[Path], what: str) -> Path:
+def probed(count: int) -> range:
+    """The few of a COCO file's photos that are looked for, to tell where all of them are."""
+    return range(0, count, -(-count // 64))
+
+
+def photo_folder(path: Path, names: list[str], images: PathLike | None) -> Path:
+    """Where the COCO file `path` has its photos, of which `names` are some. `images` is the place, if one was given."""
+    # The official release keeps the photos of annotations/panoptic_val2017.json in val2017/ or images/val2017/.
+    split, above = path.stem.rpartition("_")[2], path.absolute().parent.parent
+    roots = [path.parent / "images", path.parent, above / split, above / "images" / split, above / "images"]
+    return _folder_holding(names, [Path(images)] if images else roots, f"the photos of {path}")
+
+
+def _folder_holding(names: list[str], folders: list[Path], what: str) -> Path:
     for folder in folders:
         if any((folder / name).is_file() for name in names):
             return folder

@@ -18,6 +18,7 @@ from fastfill.data.coco import Layout
 from fastfill.data.datasets import UNREADABLE, Dataset, read_reduced
 from fastfill.data.guides import nearest
 from fastfill.data.holes import read_hole
+from fastfill.data.photos import check_size
 from fastfill.data.plan import Crop, DataConfig, candidates, choose, stream, uniforms
 from fastfill.errors import InputError
 
@@ -139,6 +140,7 @@ def _plain_jpeg_shape(data: bytes) -> tuple[int, int] | None:
     if not (data.startswith(b"\xff\xd8") and data.endswith(b"\xff\xd9")):
         return None
     with suppress(*UNREADABLE, Image.DecompressionBombError), Image.open(io.BytesIO(data)) as image:
+        check_size(*image.size)
         plain = image.mode in ("RGB", "L") and image.getexif().get(ExifTags.Base.Orientation, 1) == 1
         return (image.height, image.width) if plain else None
     return None

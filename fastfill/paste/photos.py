@@ -5,7 +5,6 @@ import json
 import os
 from collections import defaultdict
 from collections.abc import Iterable
-from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,13 +12,13 @@ import numpy as np
 from pycocotools import mask as coder
 
 from fastfill.data import coco
-from fastfill.data.datasets import ANNOTATIONS, FOREIGN, SUFFIXES, Packed, folder_holding, walk_files
-from fastfill.data.holes import read_hole
+from fastfill.data.datasets import ANNOTATIONS, FOREIGN, SUFFIXES, Packed, first_named, photo_folder, probed, walk_files
+from fastfill.data.holes import name_endings, read_hole
 from fastfill.errors import InputError
 from fastfill.paste import yolo
 
 HELD_OUT = {"val", "valid", "validation", "test"}
-MASK_ENDINGS = ("_mask", "-mask", ".mask")
+MASK_ENDINGS = name_endings("mask")
 
 
 class Label(NamedTuple):
@@ -109,10 +108,10 @@ class Photos:
         loose, foreign = [], 0
         for name, children, files in walk_files(self.root):
             folder = Path(name)
-            document = next((each for each in ("instances.json", *ANNOTATIONS) if each in files), None)
+            document = first_named(files, ("instances.json", *ANNOTATIONS))
             if document is None and not yolo.is_dataset(folder):
-                if official := [each for each in files if fnmatch(each, "instances_*.json")]:
-                    raise InputError(f"{folder} holds COCO annotations; give the one to use, such as {official[0]}")
+                if official := first_named(files, ["instances_*.json"]):
+                    raise InputError(f"{folder} holds COCO annotations; give the one to use, such as {official}")
                 loose += [folder / each for each in files if each.lower().endswith(SUFFIXES)]
                 foreign += sum(each.lower().endswith(FOREIGN) for each in files)
                 continue
@@ -146,10 +145,7 @@ class Photos:
             self.categories.setdefault(names[key], int(key) if key.isdecimal() else None)
         if not records:
             return
-        split, above = path.stem.rpartition("_")[2], path.parent.parent
-        roots = [path.parent / "images", path.parent, above / split, above / "images" / split, above / "images"]
-        probes = [name for name, _ in records[:: -(-len(records) // 64)]]
-        root = folder_holding(probes, [images.absolute()] if images else roots, f"the photos of {path}")
+        root = photo_folder(path, [records[i][0] for i in probed(len(records))], images).absolute()
         maps = self._relative(path.with_suffix("") if path.with_suffix("").is_dir() else path.parent / "panoptic")
         missing = 0
         for name, record in records:
