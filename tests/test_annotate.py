@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 from sample_datasets import SEGMENTS, class_map, scene
 from segmenter_helpers import save_segmenter
 
@@ -141,3 +141,22 @@ def test_what_would_mix_or_lose_data_is_refused(run, model):
 def test_a_real_segmenter_labels_a_folder(run, tmp_path):
     run(f"--segmenter {save_segmenter(tmp_path).name} --device cpu --threshold 0.05")
     assert Dataset.open("out").layout(0, scene(0)[1].shape).classes.any()
+
+
+def test_a_rotated_avif_is_stored_upright(run, model):
+    put("4.avif", 4, turned=True)
+    shown = np.asarray(ImageOps.exif_transpose(Image.open("photos/4.avif")))
+    assert "4 model-labelled photos" in run()
+    stored = Image.open("out/images/4.avif")
+    assert (stored.format, stored.getexif().get(0x0112, 1)) == ("AVIF", 1)
+    assert np.abs(np.asarray(stored).astype(int) - shown).mean() < 2
+    assert Image.open("out/panoptic/4.png").size == stored.size == scene(4)[1].shape[::-1]
+
+
+def test_the_pixel_limit_is_fastfills_and_not_pillows(run, model, monkeypatch):
+    put("turned.png", 3, turned=True)
+    Image.new("1", (1000, 1001)).save("photos/large.png")
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 100)
+    monkeypatch.setattr("fastfill.data.photos.MAX_PIXELS", 10**6)
+    assert "large.png: 1000x1001 pixels is outside the limit" in run(status=1)
+    assert listed() == ["0.png", "1.png", "2.png", "turned.png"] and Image.MAX_IMAGE_PIXELS == 100

@@ -10,16 +10,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from PIL import ExifTags, Image
 
 from fastfill.data.categories import CLASS_OF_ID, IDS, NAMES, THINGS, class_of, is_thing, name_of
 from fastfill.data.datasets import UNREADABLE, Dataset, read_pixels
 from fastfill.data.encoding import write_photo
-from fastfill.data.layouts import Panoptic
+from fastfill.data.layouts import Panoptic, id_colours
 from fastfill.data.metadata import read_exif
-from fastfill.data.photos import Photo, read_photo
+from fastfill.data.photos import FORMATS, Photo, read_photo
 from fastfill.errors import InputError
 from fastfill.files import atomic
 from fastfill.inpaint.instances import draw, list_instances
@@ -174,7 +173,7 @@ class _Folder:
             with Image.open(path) as stored:
                 # Most COCO tools ignore EXIF, so such a photo is stored upright, as its labels are.
                 turned = read_exif(stored).get(ExifTags.Base.Orientation) in range(2, 9)
-            upright = read_photo(path) if turned else None
+            upright = read_photo(path, (*FORMATS, "AVIF")) if turned else None
         except UNREADABLE as error:
             return str(error).removeprefix(f"{path}: ")
         found = segmenter.segment(pixels)
@@ -195,12 +194,8 @@ class _Folder:
         kept = not self.wanted or any(CLASS_OF_ID[found.categories[each.segment]] in self.wanted for each in large)
         file, image, labels, overlay = self._files(path)
         if kept:
-            if upright and upright.format:
-                write_photo(upright, image, upright.format)
-            else:
-                with atomic(image) as scratch:
-                    shutil.copyfile(path, scratch)
-            write_photo(Photo(found.ids.astype("<u4")[..., None].view(np.uint8)[..., :3], "RGB"), labels, "PNG")
+            _store(path, upright, image)
+            write_photo(Photo(id_colours(found.ids), "RGB"), labels, "PNG")
             if self.overlays:
                 write_photo(Photo.from_pil(draw(pixels, layout, instances)), overlay, "JPEG", 85)
         record = {"name": name, "stem": stem, "source": stamp, "shape": found.ids.shape, "kept": kept}
@@ -235,6 +230,18 @@ class _Folder:
         }
         _write_json(self.out / DOCUMENT, document)
         return len(kept)
+
+
+def _store(source: Path, upright: Photo | None, target: Path) -> None:
+    """Copy a photo, or write its `upright` form in the same format."""
+    if upright and upright.format in FORMATS:
+        return write_photo(upright, target, upright.format)
+    with atomic(target) as scratch:
+        if upright:
+            kept = {key: upright.info[key] for key in upright.info.keys() & {"exif", "xmp"}}
+            upright.to_pil().save(scratch, "AVIF", quality=95, subsampling="4:4:4", **kept)
+        else:
+            shutil.copyfile(source, scratch)
 
 
 def _stamp(path: Path) -> list[int]:
