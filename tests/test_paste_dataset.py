@@ -1,3 +1,4 @@
+import gc
 import pickle
 import re
 
@@ -240,3 +241,28 @@ def test_the_cache_is_bounded_and_changes_nothing(make, monkeypatch):
     monkeypatch.setattr(sources, "CACHE_BYTES", 4500)
     dataset = make(count=8)
     assert same(dataset, expected) and len(dataset.objects._cache) == 1
+
+
+def test_a_full_cache_keeps_what_it_has_and_blends_share_one_reading(make, monkeypatch):
+    """Turning its items over would fragment the heap."""
+    monkeypatch.setattr(sources, "CACHE_BYTES", 4500)
+    dataset, reads = make(count=8, blend=("none", "box"), per_scene=(4, 4)), []
+    held, read = dict(dataset.objects._cache), dataset.objects._read
+    dataset.objects._read = lambda index: reads.append(index) or read(index)
+    for index in range(0, len(dataset), 2):
+        dataset.unfilled(index)
+        before = len(reads)
+        dataset.unfilled(index + 1)
+        assert len(reads) == before
+    assert reads and dataset.objects._cache == held
+
+
+def test_reading_an_object_leaves_nothing_for_the_cycle_collector(make):
+    """Such garbage waits long in a process that has PyTorch's many objects, and pins the heap meanwhile."""
+    objects = make().objects
+    gc.collect()
+    gc.disable()
+    try:
+        assert objects._read(0).category == "bar" and gc.collect() == 0
+    finally:
+        gc.enable()

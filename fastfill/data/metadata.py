@@ -50,7 +50,7 @@ def clean_info(image: Image.Image, size: tuple[int, int]) -> dict[str, Any]:
         kept["comment"] = comment
     if exif := _clean_exif(image, size):
         kept["exif"] = exif
-    if xmp := _clean_xmp(info.get("xmp") or info.get("XML:com.adobe.xmp") or b""):
+    if (xmp := info.get("xmp") or info.get("XML:com.adobe.xmp")) and (xmp := _clean_xmp(xmp)):
         kept["xmp"] = xmp
     if iptc := _clean_iptc(_iptc(image)):
         kept["photoshop"] = {IPTC_RESOURCE: iptc}

@@ -19,7 +19,7 @@ from fastfill.errors import InputError
 from fastfill.inpaint import load
 from fastfill.paste.blends import compose, gap_of
 from fastfill.paste.config import PasteConfig
-from fastfill.paste.layout import lay_out
+from fastfill.paste.layout import Layout, lay_out
 from fastfill.paste.photos import Photos
 from fastfill.paste.seams import SeamFiller
 from fastfill.paste.sources import Backgrounds, Cutouts, Instance
@@ -80,7 +80,9 @@ class PasteDataset(Dataset[Sample]):
                     f"{distractors} has only labelled categories, such as {name!r}; distractors need others"
                 )
             self.distractors = Cutouts(found, config, others)
-        self._fillers: dict[int, SeamFiller] = {}  # by process, because a runtime survives neither a fork nor a pickle
+        # By process, because a runtime survives neither a fork nor a pickle, and by model.
+        self._fillers: dict[tuple[int, PathLike | None], SeamFiller] = {}
+        self._latest: tuple[int, Layout] | None = None  # its other blends come next
 
     def __len__(self) -> int:
         return self.count * len(self.config.blend)
@@ -131,16 +133,18 @@ class PasteDataset(Dataset[Sample]):
 
     @property
     def filler(self) -> SeamFiller:
-        if os.getpid() not in self._fillers:
+        if (key := (os.getpid(), self.model)) not in self._fillers:
             runtime = load(self.model, "cpu" if get_worker_info() else self.device).runtime
-            self._fillers[os.getpid()] = SeamFiller(runtime, 2 * self.config.gap)
-        return self._fillers[os.getpid()]
+            self._fillers[key] = SeamFiller(runtime, 2 * self.config.gap)
+        return self._fillers[key]
 
     def unfilled(self, index: int) -> Scene:
         """Scene `index`. If its blend is "inpaint", it is still the hard paste."""
         config, index = self.config, range(len(self))[index]
         number, which = divmod(index + self.epoch * len(self), len(config.blend))
-        layout, blend = lay_out(number, config, self.backgrounds, self.objects, self.distractors), config.blend[which]
+        if (latest := self._latest) is None or latest[0] != number:
+            self._latest = latest = number, lay_out(number, config, self.backgrounds, self.objects, self.distractors)
+        layout, blend = latest[1], config.blend[which]
         image = compose(layout.background, layout.patches, blend, stream(config.seed, number, "motion"))
         gap = gap_of(image.shape, layout.patches, config.gap, config.gap)
         return Scene(index, number, blend, image, gap, layout.instances, layout.source, layout.counts, layout.faults)

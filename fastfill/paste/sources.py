@@ -2,7 +2,6 @@
 
 import difflib
 from array import array
-from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +11,7 @@ import cv2
 import numpy as np
 
 from fastfill.data.datasets import UNREADABLE, read_reduced
-from fastfill.data.photos import check_size, read_photo
+from fastfill.data.photos import read_photo
 from fastfill.errors import InputError
 from fastfill.inpaint.passes import Box, bounds
 from fastfill.paste.config import LONGEST_SIDE, PasteConfig
@@ -65,18 +64,18 @@ class _Source(Generic[T]):
     def __init__(self, photos: Photos, config: PasteConfig, read: Callable[[int], T | str]) -> None:
         self.photos, self.config = photos, config
         self._read: Callable[[int], T | str] = read
-        self._cache: OrderedDict[int, T | str] = OrderedDict()
+        # Nothing is evicted. Draws are uniform, so that would gain no hits, and each newcomer would pin another part of
+        # the heap, which then grows with the count of scenes.
+        self._cache: dict[int, T | str] = {}
         self._bytes = 0
 
     def __getitem__(self, index: int) -> T | str:
         """The item, or a line that says why it cannot be used. The line is empty for one that is only too small."""
         if index in self._cache:
-            self._cache.move_to_end(index)
             return self._cache[index]
-        self._cache[index] = item = self._read(index)
-        self._bytes += _weight(item)
-        while self._bytes > CACHE_BYTES:
-            self._bytes -= _weight(self._cache.popitem(last=False)[1])
+        item = self._read(index)
+        if (total := self._bytes + _weight(item)) <= CACHE_BYTES:
+            self._cache[index], self._bytes = item, total
         return item
 
     def _check_usable(self, count: int, what: str) -> None:
@@ -165,7 +164,6 @@ class Backgrounds(_Source[Background]):
         return max(size[0] / width, size[1] / height) if size else 1
 
     def _reduction(self, height: int, width: int) -> int:
-        check_size(width, height)  # from the header, before anything is decoded
         # The longer side of the scene on the shorter of the photo, since the photo may yet be turned upright.
         most = min(height, width) / max(self.config.size) if self.config.size else 1
         return next((n for n in (8, 4, 2) if n <= most), 1)
