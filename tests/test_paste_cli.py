@@ -193,3 +193,18 @@ def test_fine_tuning_trains_once_and_its_model_fills_the_seams(run, monkeypatch)
     run("--count 2 --model out/inpainter -o tuned")
     run("--count 2 -o plain")
     assert contents("out/images") == contents("tuned/images") != contents("plain/images")
+
+
+def test_the_model_is_opened_once(run, monkeypatch):
+    opened = []
+    monkeypatch.setattr("fastfill.inpaint.load_model", lambda path: opened.append(path) or load_model(path))
+    run("--count 2 -o out")
+    assert opened == [Path("m.safetensors")]
+
+
+def test_coco_files_and_names_as_people_type_them(run):
+    shape = {"segmentation": [[2, 2, 20, 2, 20, 20, 2, 20]]}
+    write_coco(Path("coco"), [noise(48, 64, 3)], [(0, 3, shape), (0, 4, shape)], {3: " cat ", 4: None})
+    Path("coco/instances.json").rename("coco/Instances.JSON")
+    run("--objects coco --category cat --category 4 --count 1 --blend none -o out")
+    assert {key: each["name"] for key, each in COCO("out/instances.json").cats.items()} == {3: "cat", 4: "4"}

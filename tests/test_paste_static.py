@@ -186,10 +186,10 @@ def test_a_run_resumes_and_grows_but_does_not_mix_settings(run):
     Path("frames").rename("moved")
     assert "2 of 10 frames are there already" in run("moved --count 10 -o out")
     assert contents("out") == contents("whole")
-    assert "more frames than --count" in run("moved -o out", 1)
-    assert "--seed 0, not 1" in run("moved --count 10 --seed 1 -o out", 1)
+    assert "more scenes than --count" in run("moved -o out", 1)
+    assert "--seed was 0 and is now 1" in run("moved --count 10 --seed 1 -o out", 1)
     put("moved/f3.png", BACKGROUND)
-    assert "the footage of fingerprint" in run("moved --count 10 -o out", 1)
+    assert "the fingerprint of the footage" in run("moved --count 10 -o out", 1)
     assert json.loads(Path("out/paste-static.json").read_text())["settings"]["seed"] == 0
     run("moved --seed 1 -o other")
     assert contents("other")["gt000001.png"] != contents("whole")["gt000001.png"]

@@ -28,7 +28,7 @@ class Images(str, Enum):
 
 def _as_defaults(context: typer.Context, path: Path | None) -> None:
     if path is not None:
-        saved = read_description(path)["settings"]
+        saved = read_description(path, "paste")["settings"]
         if unknown := sorted(saved.keys() - {each.name for each in context.command.params}):
             raise typer.BadParameter(f"{path} has a setting {unknown[0]!r}, which this command does not")
         context.default_map = {key: value for key, value in saved.items() if value is not None}

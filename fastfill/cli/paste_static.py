@@ -78,7 +78,7 @@ def paste_static(
         say(f"left out {camera.unsteady:,} frames in which over half of the picture is foreground")
     settings = {key: value for key, value in context.params.items() if key not in ("out", "scene_only", "device")}
     fingerprints = {"footage": camera.fingerprint, "model": model_fingerprint(model) if blend == "inpaint" else None}
-    output.claim(settings | {"image_format": image_format.value}, fingerprints, fastfill.__version__)
+    output.claim(settings | {"image_format": image_format.value}, fingerprints)
     if scene_only or fine_tune:
         output.write_scene(source, camera)
     if scene_only:

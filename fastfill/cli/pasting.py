@@ -10,7 +10,6 @@ from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import fastfill
 from fastfill.cli.console import say
 from fastfill.cli.tuning import FOLDER, fine_tuned
 from fastfill.errors import InputError
@@ -50,22 +49,18 @@ class Request:
             )
 
     def run(self, device: str | None, workers: int | None) -> None:
-        from fastfill.data.photos import own_pixel_limit
-
-        with own_pixel_limit():
-            output = self._open(device)
-            self._paste(output, workers)
-            journals = output.journals()
-            if missing := len(journals.missing):
-                say(
-                    f"shard {self.shard}/{self.shards} is done, and {missing:,} images are not here yet. Copy every "
-                    "shard's folder into one, and run the command on it without --shard to write the label lists"
-                )
-            else:
-                _summarise(output, output.finish(journals))
+        output = self._open(device)
+        self._paste(output, workers)
+        journals = output.journals()
+        if missing := len(journals.missing):
+            say(
+                f"shard {self.shard}/{self.shards} is done, and {missing:,} images are not here yet. Copy every "
+                "shard's folder into one, and run the command on it without --shard to write the label lists"
+            )
+        else:
+            _summarise(output, output.finish(journals))
 
     def _open(self, device: str | None) -> "Output":
-        from fastfill.inpaint import load
         from fastfill.paste import PasteDataset
         from fastfill.paste.output import Output
 
@@ -82,10 +77,10 @@ class Request:
         )
         fingerprints = {name: sources[name].fingerprint if name in sources else None for name in SOURCES}
         if inpaints:
-            load(dataset.model, device)  # a wrong model or device is refused before the folder is made
+            _ = dataset.filler  # opened now, so that a wrong model or device is refused before the folder is made
             fingerprints["model"] = model_fingerprint(settings["model"])
         output = Output(self.out, dataset, settings["format"], f".{settings['image_format']}")
-        output.claim({"fastfill": fastfill.__version__, "settings": settings, "fingerprints": fingerprints})
+        output.claim(settings, fingerprints)
         photos = settings["photos"] and Path(settings["photos"])
         minutes, seed = settings["fine_tune"], self.config.seed
         dataset.model = fine_tuned([scenery.source], self.out, minutes, settings["model"], device, seed, photos)

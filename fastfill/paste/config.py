@@ -9,7 +9,6 @@ from typing import Any
 from fastfill.errors import InputError
 
 BLENDS = ("none", "gaussian", "box", "motion", "poisson", "inpaint")
-SETTINGS_FILE = "paste.json"
 LONGEST_SIDE = 8192
 WIDEST_GAP = 16
 MOST_OBJECTS = 1000
@@ -60,12 +59,12 @@ class PasteConfig:
         object.__setattr__(self, "blend", tuple(blend for blend in BLENDS if blend in blends))
 
 
-def read_description(path: Path) -> dict[str, Any]:
+def read_description(path: Path, command: str) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())
         return {part: dict(content[part]) for part in ("settings", "fingerprints")}
     except (ValueError, KeyError, TypeError) as error:
-        raise InputError(f"{path} is not a {SETTINGS_FILE} as fastfill paste writes it") from error
+        raise InputError(f"{path} is not a {command}.json as fastfill {command} writes it") from error
 
 
 def _is_range(pair: tuple[float, ...], most: float) -> bool:

@@ -14,16 +14,14 @@ from pycocotools import mask as coder
 
 from fastfill.data.encoding import write_photo
 from fastfill.data.photos import SUFFIXES, Photo
-from fastfill.errors import InputError
 from fastfill.files import atomic
 from fastfill.paste import yolo
-from fastfill.paste.config import SETTINGS_FILE, read_description
 from fastfill.paste.dataset import PasteDataset, Scene
+from fastfill.paste.description import Description
 from fastfill.paste.journal import Journals, Record, appending
 from fastfill.paste.preview import SCENES, preview
 from fastfill.paste.sources import Instance
 
-FREE = ("count", "objects", "backgrounds", "distractors", "photos", "model")  # paths count by their fingerprints
 VALIDATION = 10  # YOLO needs a validation split, which gets one layout in this many
 WRITERS = 4
 
@@ -33,24 +31,13 @@ class Output:
 
     def __init__(self, path: Path, dataset: PasteDataset, format: str, suffix: str) -> None:
         self.path, self.dataset, self.format, self.suffix = path, dataset, format, suffix
+        self.description = Description(path, "paste")
         self._classes = {name: number for number, name in enumerate(dataset.categories)}
 
-    def claim(self, description: dict[str, Any]) -> None:
-        """Save the run's `description`, which must match the folder's own if it has one."""
-        file, description = self.path / SETTINGS_FILE, json.loads(json.dumps(description))
-        if file.exists():
-            old, new = _binding(read_description(file)), _binding(description)
-            changes = [f"{key} was {old.get(key)!r} and is now {new[key]!r}" for key in new if old.get(key) != new[key]]
-            if changes and self._started():
-                raise InputError(f"{self.path} was begun with other settings: {'; '.join(changes)}. Use another folder")
-            if self.journals().beyond:
-                raise InputError(f"{self.path} holds more scenes than --count; raise that, or use another folder")
-        elif self.path.exists() and any(not entry.name.startswith(".") for entry in self.path.iterdir()):
-            raise InputError(f"{self.path} is not empty, and is not the output of fastfill paste; use another folder")
-        _write_text(file, [json.dumps(description, indent=2, sort_keys=True), "\n"])
-
-    def _started(self) -> bool:
-        return any(self.path.glob("images/*")) or any(self.path.glob("*/*.safetensors"))
+    def claim(self, settings: dict[str, Any], fingerprints: dict[str, str | None]) -> None:
+        """Save what decides the scenes. It must be what decided those that are there already."""
+        begun = any(self.path.glob("images/*")) or any(self.path.glob("*/*.safetensors"))
+        self.description.claim(settings, fingerprints, begun, self.journals().beyond)
 
     def journals(self) -> Journals:
         return Journals(
@@ -133,7 +120,7 @@ class Output:
             "images": ({"id": r["index"] + 1, "file_name": r["name"] + self.suffix, **r["image"]} for r in journals),
             "annotations": ({"id": key, **each} for key, each in enumerate(labels, 1)),
         }
-        info = {"description": f"Made by fastfill paste; see {SETTINGS_FILE}", "counts": dict(sorted(counts.items()))}
+        info = {"description": "Made by fastfill paste; see paste.json", "counts": dict(sorted(counts.items()))}
         file.write(f'{{"info": {json.dumps(info)}')
         for key, items in lists.items():  # an item at a time, so that memory does not grow with the dataset
             file.write(f',\n"{key}": [')
@@ -149,11 +136,6 @@ class Output:
             records = (r for r in journals if (r["index"] // blends in held_out) == side or count == 1)
             _write_text(self.path / split, (f"./images/{r['name']}{self.suffix}\n" for r in records))
         _write_text(self.path / "data.yaml", [yolo.data_yaml(self.dataset.categories, splits)])
-
-
-def _binding(description: dict[str, Any]) -> dict[str, Any]:
-    settings = {key.replace("_", "-"): value for key, value in description["settings"].items() if key not in FREE}
-    return settings | {f"the fingerprint of the {key}": value for key, value in description["fingerprints"].items()}
 
 
 def _write_text(path: Path, parts: Iterable[str]) -> None:

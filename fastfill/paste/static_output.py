@@ -9,15 +9,12 @@ from pycocotools import mask as coder
 
 from fastfill.data.encoding import write_photo
 from fastfill.data.photos import SUFFIXES, Photo
-from fastfill.errors import InputError
 from fastfill.files import atomic
+from fastfill.paste.description import Description
 from fastfill.paste.preview import COLUMNS, SCENES, preview
 from fastfill.paste.static_camera import Camera
 from fastfill.paste.static_footage import Footage
 from fastfill.paste.static_scenes import Frame
-
-SETTINGS_FILE = "paste-static.json"
-FREE = ("count", "footage", "masks", "background", "model")  # paths count by their fingerprints
 
 
 class StaticOutput:
@@ -25,9 +22,7 @@ class StaticOutput:
 
     def __init__(self, path: Path, count: int, suffix: str) -> None:
         self.path, self.count, self.suffix = path, count, suffix
-        self.settings, self.scene = path / SETTINGS_FILE, path / "scene"
-        if not self.settings.exists() and path.exists() and any(p.name[0] != "." for p in path.iterdir()):
-            raise InputError(f"{path} is not empty, and is not the output of fastfill paste-static; use another folder")
+        self.description, self.scene = Description(path, "paste-static"), path / "scene"
 
     def files(self, number: int) -> tuple[Path, Path]:
         return self.path / "input" / f"in{number:06d}{self.suffix}", self.path / "groundtruth" / f"gt{number:06d}.png"
@@ -35,19 +30,10 @@ class StaticOutput:
     def missing(self) -> list[int]:
         return [number for number in range(1, self.count + 1) if not all(map(Path.exists, self.files(number)))]
 
-    def claim(self, settings: dict[str, Any], fingerprints: dict[str, str | None], version: str) -> None:
+    def claim(self, settings: dict[str, Any], fingerprints: dict[str, str | None]) -> None:
         """Save what decides the frames. It must be what decided those that are there already."""
-        text = json.dumps({"fastfill": version, "settings": settings, "fingerprints": fingerprints}, indent=2) + "\n"
-        if begun := [path.stem[2:] for path in self.files(0)[0].parent.glob("in*") if path.stem[2:].isdecimal()]:
-            try:
-                old, new = (_binding(json.loads(each)) for each in (self.settings.read_bytes(), text))
-            except (ValueError, KeyError, TypeError, AttributeError) as error:
-                raise InputError(f"{self.settings} is not as fastfill paste-static wrote it") from error
-            for key in (key for key in new if old.get(key) != new[key]):
-                raise InputError(f"{self.path} was begun with {key} {old.get(key)}, not {new[key]}; use another folder")
-            if max(map(int, begun)) > self.count:
-                raise InputError(f"{self.path} holds more frames than --count; raise that, or use another folder")
-        _write_text(self.settings, text)
+        numbers = [int(path.stem[2:]) for path in self.files(0)[0].parent.glob("in*") if path.stem[2:].isdecimal()]
+        self.description.claim(settings, fingerprints, bool(numbers), max(numbers, default=0) > self.count)
 
     def write(self, frame: Frame) -> None:
         for path, pixels in zip(self.files(frame.number), (frame.image, frame.labels), strict=True):
@@ -84,11 +70,6 @@ class StaticOutput:
             "categories": [{"id": 1, "name": "moving"}],
         }
         _write_text(self.scene / "instances.json", json.dumps(content))
-
-
-def _binding(description: dict[str, Any]) -> dict[str, Any]:
-    options = {f"--{key.replace('_', '-')}": value for key, value in description["settings"].items() if key not in FREE}
-    return options | {f"the {key} of fingerprint": value for key, value in description["fingerprints"].items()}
 
 
 def _write_picture(path: Path, pixels: np.ndarray) -> None:
