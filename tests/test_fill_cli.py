@@ -153,7 +153,7 @@ def test_doctor_says_how_to_get_what_is_missing(run, monkeypatch):
     assert status == 0
     assert report.keys() >= {"PyTorch", "GPU", "CPU kernels", "bundled model"}
     assert report["extra have"] == "installed"
-    assert report["extra want"] == 'lacks no-such-package; in the checkout run: pip install ".[want]"'
+    assert report["extra want"] == 'incomplete; run: pip install "no-such-package>=1"'
 
 
 def imported_by(arguments):

@@ -3,10 +3,9 @@
 import importlib.metadata
 import platform
 import re
-from collections import defaultdict
 
 from fastfill import __version__
-from fastfill.errors import InputError, require
+from fastfill.errors import InputError, extras, pip_line, require
 
 HIDDEN_EXTRAS = ("dev", "bench")  # for work on fastfill itself
 
@@ -78,23 +77,13 @@ def _tensorrt() -> str:
 
 
 def _extras() -> dict[str, str]:
-    """Read from the package's own metadata, so that this cannot drift from what pip installs."""
-    try:
-        requirements = importlib.metadata.requires("fastfill") or []
-    except importlib.metadata.PackageNotFoundError:
-        return {"extras": "unknown, because fastfill is run from its source; install it with: pip install ."}
-    missing = defaultdict[str, list[str]](list)
-    for requirement in requirements:
-        found = re.match(r"""([\w.-]+).*extra == ["']([\w-]+)""", requirement)
-        if found and found[2] not in HIDDEN_EXTRAS:
-            missing[found[2]] += [] if _installed(found[1]) else [found[1]]
-    return {
-        f"extra {extra}": f'lacks {", ".join(names)}; in the checkout run: pip install ".[{extra}]"'
-        if names
-        else "installed"
-        for extra, names in missing.items()
-    }
+    report = {}
+    for extra, requirements in extras().items():
+        if extra not in HIDDEN_EXTRAS:
+            missing = [requirement for requirement in requirements if not _installed(requirement)]
+            report[f"extra {extra}"] = f"incomplete; run: {pip_line(missing)}" if missing else "installed"
+    return report or {"extras": "unknown, because fastfill is run from its source; install it with: pip install ."}
 
 
-def _installed(package: str) -> bool:
-    return any(True for _ in importlib.metadata.distributions(name=package))
+def _installed(requirement: str) -> bool:
+    return any(True for _ in importlib.metadata.distributions(name=re.split(r"[^\w.-]", requirement)[0]))

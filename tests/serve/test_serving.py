@@ -203,7 +203,7 @@ def test_the_command_serves_a_model_file_on_loopback(tmp_path, monkeypatch, caps
 def test_a_busy_port_or_a_missing_extra_ends_the_command_with_one_line(monkeypatch, capsys):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         monkeypatch.setattr(sys, "argv", ["fastfill", "serve", "--port", str(taken.getsockname()[1])])
-        for cause in ("cannot listen on 127.0.0.1 port", 'pip install ".[serve]"'):
+        for cause in ("cannot listen on 127.0.0.1 port", "for the serve extra run: pip install"):
             with pytest.raises(SystemExit, match="1"):
                 main()
             (line,) = capsys.readouterr().err.splitlines()
