@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 import safetensors.torch
 import torch
+from export_helpers import arguments, network
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from op_oracle import assert_near
@@ -36,6 +37,18 @@ def scene(config, height=21, width=38):
         guide,
         *generator.sample(2, height, width, torch.Generator()),
     ]
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_half_precision_takes_a_size_that_is_no_power_of_two(dtype):
+    generator = network(CONFIGS["like compact"])
+    generator.encoder[0].reduce.bias += 500  # the spectrum's constant term then passes the range of fp16
+    generator.encoder[0].expand.weight *= 0.01
+    inputs = arguments(generator.config, 1, 422, 528)
+    expected = generator(*inputs)
+    with torch.autocast("cpu", dtype):
+        assert_near(generator(*inputs), expected, tolerance=0.03)
 
 
 @pytest.mark.parametrize(
