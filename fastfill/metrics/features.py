@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastfill.errors import InputError, require
+from fastfill.models.dino import local_dino
 from fastfill.models.hub import load_whole, opening
 
 DINO = "facebook/dinov2-small"
@@ -19,8 +20,10 @@ class HubNetwork:
     """A Hugging Face vision model, by name or folder, fed 224 px pictures with ImageNet's normalisation."""
 
     def __init__(self, name: str, device: torch.device | str) -> None:
-        with opening("feature network", name) as (transformers, _):
-            model = load_whole(transformers.AutoModel, name, unused="pooler", trust_remote_code=False)
+        model: Any = local_dino(name)
+        if model is None:
+            with opening("feature network", name) as (transformers, _):
+                model = load_whole(transformers.AutoModel, name, unused="pooler", trust_remote_code=False)
         model = getattr(model, "vision_model", model)
         if model.main_input_name != "pixel_values":
             raise InputError(f"{name} is not an image network")

@@ -20,6 +20,19 @@ def is_hub_id(name: object) -> bool:
     return not Path(name).parent.exists() and Path(name).suffix.lower() not in _FILE_SUFFIXES
 
 
+def local_file(name: str, file: str) -> Path | None:
+    """A file of a model's folder, or of a hub id if it has been downloaded. The hub is not asked."""
+    if Path(name).is_dir():
+        return path if (path := Path(name, file)).is_file() else None
+    try:
+        from huggingface_hub import try_to_load_from_cache
+
+        cached = try_to_load_from_cache(name, file)
+    except (ImportError, OSError, ValueError):  # the last for a name that is no id
+        return None
+    return Path(cached) if isinstance(cached, str) else None
+
+
 @contextmanager
 def opening(role: str, name: str) -> Iterator[tuple[Any, Any]]:
     """Yields the transformers package and the model's configuration. A failure within becomes one line."""

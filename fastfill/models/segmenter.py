@@ -17,6 +17,7 @@ from fastfill.data.categories import NAMES
 from fastfill.errors import InputError
 from fastfill.models.backbones import IMAGENET, Normalise, load_backbone
 from fastfill.models.config import SegmenterConfig
+from fastfill.models.dino import local_dino
 from fastfill.ops.frames import push_pull
 
 FINE = 4
@@ -70,11 +71,12 @@ class Tokens(nn.Module):
 
     def __init__(self, config: SegmenterConfig) -> None:
         super().__init__()
-        self.body = load_backbone(config.backbone, {"dinov2": "Dinov2Model"}, "segmenter's")
+        name = config.backbone
+        self.body = local_dino(name) or load_backbone(name, {"dinov2": "Dinov2Model"}, "segmenter's")
         self.normalise = Normalise(*IMAGENET)
         self.patch: int = self.body.config.patch_size
         if (width := self.body.config.hidden_size) != config.features:
-            raise InputError(f"{config.backbone} is {width} wide, and segmenter.features is {config.features}")
+            raise InputError(f"{name} is {width} wide, and segmenter.features is {config.features}")
 
     @torch.no_grad()
     def forward(self, image: Tensor, hole: Tensor | None = None) -> tuple[Tensor, Tensor]:
