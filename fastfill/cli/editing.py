@@ -13,6 +13,7 @@ from PIL import Image
 from fastfill.cli.console import hush_transformers
 from fastfill.cli.edit import Chosen, Common
 from fastfill.cli.jobs import check_outputs
+from fastfill.cli.startup import loading
 from fastfill.data.categories import class_of
 from fastfill.data.encoding import check_writable, format_of, write_photo
 from fastfill.data.guide_files import find_labels, layout_files, read_guide
@@ -47,6 +48,7 @@ class Source:
             self.photo, self.masks = read_photo(image), [read_hole(mask) for mask in masks]
             self.layout = read_guide(layout, None if labels else "semantic", labels) if layout else None
 
+    @loading()
     def open(self, **models: Any) -> Scene:
         hush_transformers()
         from fastfill.inpaint.editor import Editor

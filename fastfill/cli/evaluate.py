@@ -10,6 +10,7 @@ import typer
 from typer import Option
 
 from fastfill.cli.console import say
+from fastfill.cli.startup import loading
 from fastfill.errors import InputError
 
 if TYPE_CHECKING:
@@ -45,12 +46,13 @@ def evaluate(
     if export and (sheet or as_json):
         raise InputError("--export scores nothing; give --sheet and --json with --fills afterwards")
 
-    from fastfill.data.datasets import Dataset
-    from fastfill.inpaint import load
-    from fastfill.inpaint.runtime import choose_device
-    from fastfill.metrics import HoleScores, cases
-    from fastfill.metrics.evaluation import SetScores, Tally
-    from fastfill.metrics.sheet import Sheet
+    with loading():
+        from fastfill.data.datasets import Dataset
+        from fastfill.inpaint import load
+        from fastfill.inpaint.runtime import choose_device
+        from fastfill.metrics import HoleScores, cases
+        from fastfill.metrics.evaluation import SetScores, Tally
+        from fastfill.metrics.sheet import Sheet
 
     data = Dataset.open(dataset, photos)
     inputs = [fills, *(folder for source in data.sources for folder in (source.root, source.panoptic))]
@@ -72,7 +74,8 @@ def evaluate(
     where = choose_device(device)
     fill = cases.SavedFills(fills) if fills else cases.filler(load(model, device))
     say("Loading the feature networks")
-    tally = Tally(HoleScores(where, distance_network), set_scores := SetScores(features, len(tests), where))
+    with loading():
+        tally = Tally(HoleScores(where, distance_network), set_scores := SetScores(features, len(tests), where))
     if set_scores.problem:
         say(f"No FID, U-IDS or P-IDS: {set_scores.problem}")
     for group in _progress(tests, "Scoring"):

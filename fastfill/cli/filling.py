@@ -11,6 +11,7 @@ import numpy as np
 
 from fastfill.cli.console import describe, hush_transformers, progress, say
 from fastfill.cli.jobs import Job, Work
+from fastfill.cli.startup import loading
 from fastfill.data.encoding import check_writable, write_photo
 from fastfill.data.guide_files import read_guide
 from fastfill.data.guides import Guide
@@ -101,6 +102,7 @@ def fill_all(work: Work, settings: Settings, folder: bool) -> bool:
     return filled == total
 
 
+@loading()
 def _filler(settings: Settings) -> "tuple[Runtime, Fill]":
     """Load the models, so that one that cannot serve stops the run and not each photo."""
     hush_transformers()

@@ -1,0 +1,21 @@
+"""Starting quickly."""
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def loading() -> Iterator[None]:
+    """For the imports and models that a command keeps to its end, which the garbage collector then never visits.
+
+    It would go over PyTorch's objects many times as they are made, and again at exit: a third of the time of both.
+    """
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        if collecting:
+            gc.enable()
