@@ -1,4 +1,6 @@
 import json
+import os
+from pathlib import Path
 
 import cv2
 import numpy as np
@@ -8,6 +10,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import fastfill
+from fastfill.data import guide_files, label_files
 from fastfill.data.categories import NAMES, class_of, name_of
 from fastfill.data.guide_files import write_layout
 from fastfill.data.layouts import Panoptic
@@ -69,6 +72,35 @@ def test_a_panoptic_png_finds_its_json(folder, name, document):
     (folder / name).write_text(json.dumps(document), "utf-8-sig")
     assert np.array_equal(read(panoptic(), "maps/g.png").planes(), EXPECTED.planes())
     assert fastfill.read_guide("maps/g.png", "semantic").kind == "semantic"
+
+
+@pytest.mark.parametrize("labels", [None, "maps/panoptic.json"])
+def test_a_folders_json_is_read_and_scanned_once_until_it_changes(folder, monkeypatch, labels):
+    def write(path, text):
+        Path(path).write_text(text)
+        os.utime(path, (0, len(text)))
+
+    def listing(categories):
+        return json.dumps({"annotations": [{"file_name": n, "segments_info": segments(categories)} for n in names]})
+
+    (folder / "maps").mkdir()
+    names, reads, scanned = [f"{number}.png" for number in range(30)], [], []
+    write("maps.json", "no JSON")
+    write("maps/panoptic.json", listing((SKY, GRASS, DOG, DOG)))
+    for name in names[10:20]:
+        write(f"maps/{name[:-4]}.json", json.dumps(segments()))
+    read_bytes, by_name = Path.read_bytes, label_files.by_name
+    monkeypatch.setattr(Path, "read_bytes", lambda path: reads.append(path.name) or read_bytes(path))
+    for module in (guide_files, label_files):
+        monkeypatch.setattr(module, "by_name", lambda entries: scanned.extend(entries) or by_name(entries))
+    for name in names:
+        assert np.array_equal(read(panoptic(), f"maps/{name}", None, labels).planes(), EXPECTED.planes())
+    assert reads.count("panoptic.json") == 1
+    assert len(reads) == len(set(reads))
+    assert len(names) <= len(scanned) <= 2 * len(names)
+
+    write("maps/panoptic.json", listing((GRASS, SKY, DOG, DOG)))
+    assert fastfill.read_guide("maps/0.png", None, labels).classes[0, 0] == class_of(GRASS)
 
 
 def test_a_json_file_about_something_else_is_passed_over(folder):

@@ -1,6 +1,5 @@
 """From a user's guide, however it was saved, to a `Guide`; and a layout back to a file."""
 
-import functools
 import json
 import os
 import re
@@ -16,6 +15,7 @@ from PIL import Image
 from fastfill.data.categories import CLASS_OF_ID, IDS, NAMES, class_of, is_thing
 from fastfill.data.guides import Guide
 from fastfill.data.holes import MASK_FORMATS
+from fastfill.data.label_files import MALFORMED, by_name, read_labels
 from fastfill.data.layouts import Panoptic, spread
 from fastfill.data.photos import Photo, read_photo
 from fastfill.errors import InputError
@@ -24,8 +24,6 @@ from fastfill.files import atomic
 FILE_KINDS = ("panoptic", "semantic", "edge")
 IGNORE = 255  # in a class map, as most datasets write it; the same as 0
 THICKEST_LINE = 0.03  # of the longer side: what is thicker is not taken for a sketch unasked
-
-_MALFORMED = (KeyError, TypeError, AttributeError, IndexError)
 
 PathLike = str | os.PathLike[str]
 Labels = PathLike | Mapping[Any, Any] | list[Any]
@@ -42,7 +40,7 @@ def read_guide(path: PathLike, kind: str | None = None, labels: Labels | None = 
     try:
         if labels is None and kind != "edge":
             labels = find_labels(path)
-        return guide_in(picture, kind, None if labels is None else _parsed(labels), path.name)
+        return guide_in(picture, kind, None if labels is None else _parsed(labels, path), path.name)
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
 
@@ -53,8 +51,8 @@ def find_labels(path: Path) -> Path | None:
     if (own := path.with_suffix(".json")).is_file():
         return own
     for shared in filter(Path.is_file, (folder.parent / f"{folder.name}.json", folder / "panoptic.json")):
-        with suppress(InputError, *_MALFORMED):  # then it is some other file, and nothing to do with this picture
-            if _entries(_parsed(shared), path.name):
+        with suppress(InputError, *MALFORMED):  # then it is some other file, and nothing to do with this picture
+            if path.name in by_name(read_labels(shared, path)["annotations"]):
                 return shared
     return None
 
@@ -72,7 +70,7 @@ def guide_in(picture: Photo, kind: str | None = None, labels: Any = None, name: 
     try:
         segments = _segments(labels, name)
         legend = segments if segments is not None else {_value(key): class_of(each) for key, each in labels.items()}
-    except _MALFORMED as error:
+    except MALFORMED as error:
         raise InputError('its labels are neither COCO panoptic JSON nor a legend such as {"1": "sky"}') from error
     values = _listed(picture, legend, blended=segments is None)
     guide = Guide.from_panoptic(values, {value: (0, *IDS)[index] for value, index in legend.items()})
@@ -105,31 +103,19 @@ def write_layout(layout: Panoptic, path: PathLike) -> None:
         text.write_text(json.dumps(document, indent=1))
 
 
-def _parsed(labels: Labels) -> Any:
+def _parsed(labels: Labels, picture: Path) -> Any:
     if not isinstance(labels, str | os.PathLike):
         return labels
     if isinstance(labels, str) and "=" in labels and not labels.lower().endswith(".json"):
         return dict(pair.partition("=")[::2] for pair in labels.split(",") if pair.strip())
-    try:
-        return _json(Path(labels).read_bytes())
-    except ValueError as error:
-        raise InputError(f"{labels} cannot be read as JSON: {error}") from error
-
-
-@functools.lru_cache(1)  # a folder of guides shares one file
-def _json(data: bytes) -> Any:
-    return json.loads(data)
-
-
-def _entries(dataset: Any, name: str) -> list[Any]:
-    return [each for each in dataset["annotations"] if each["file_name"].replace("\\", "/").split("/")[-1] == name]
+    return read_labels(Path(labels), picture)
 
 
 def _segments(labels: Any, name: str) -> dict[int, int] | None:
     """{segment id: class} from a COCO panoptic file, one annotation or its "segments_info"; None from a legend."""
     entry = {"segments_info": labels} if isinstance(labels, list) else labels
     if "annotations" in entry:
-        found = entry["annotations"] if len(entry["annotations"]) == 1 else _entries(entry, name)
+        found = entry["annotations"] if len(entry["annotations"]) == 1 else by_name(entry["annotations"]).get(name, [])
         if len(found) != 1:
             raise InputError(f"its JSON has {len(found)} annotations with the file_name {name!r}, and needs one")
         entry = found[0] | {"categories": entry.get("categories")}
