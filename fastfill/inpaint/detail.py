@@ -15,7 +15,20 @@ import numpy as np
 from fastfill.data.guides import LINE
 from fastfill.inpaint.matching import CELL, PATCH, Matches, squares
 from fastfill.inpaint.passes import Box
-from fastfill.inpaint.planes import TINY, Known, blur, enlarge, interpolate, pad_to, resize, shrink, times
+from fastfill.inpaint.planes import (
+    TINY,
+    Known,
+    blur,
+    blur_reach,
+    enlarge,
+    enlarge_part,
+    interpolate,
+    pad_to,
+    pieces,
+    resize,
+    shrink,
+    times,
+)
 
 # Lengths are in pixels of the level at hand, and colours run from 0 to 1.
 THINNEST = 96  # a hole no thicker than this is left to the network, unless its fill was enlarged
@@ -35,6 +48,7 @@ SOFTNESS = 2.5  # the width of that softening
 SHARPNESS = 2.0  # of the joins between enlarged patches, whose grain would be averaged away in a wide one
 MOST_GAIN = 1.5  # on the grain that blending has weakened
 
+_PIECE = 192  # the side of a part of the photo that is worked on in the cache
 _CLASS_CODES = np.random.default_rng(0).standard_normal((256, 3), np.float32)
 _CLASS_CODES *= (np.arange(256) > 0)[:, None] / np.linalg.norm(_CLASS_CODES, axis=1, keepdims=True)
 
@@ -50,18 +64,21 @@ def restore_detail(
 ) -> np.ndarray:
     """The fill of `core` at the photo's resolution and in its type, from the network's `rough` fill of the whole crop.
 
-    `guide` holds a guide's planes, at the size of `source.weight`.
+    Only its unknown pixels have meaning. `guide` holds a guide's planes, at the size of `source.weight`.
     """
-    zoom, unknown = source.zoom, 1 - source.weight
-    colour = source.colour + times(resize(rough, unknown.shape), unknown)
+    zoom, scale, extent = source.zoom, len(source.known) / len(rough), np.array(source.known.shape) // source.zoom
+    part = Box(core.x0 // zoom, core.y0 // zoom, -(-core.x1 // zoom), -(-core.y1 // zoom))
+    unknown, wanted = 1 - source.weight, np.zeros_like(source.weight)
+    wanted[part.slices] = unknown[part.slices]
+    inside = wanted[part.grown(1, wanted.shape).slices] > 0
+    thickness = 2 * float(cv2.distanceTransform(inside.view(np.uint8), cv2.DIST_L2, 3).max())
+    thin = thickness <= (THINNEST if scale == 1 else 0) or extent.min() < PATCH
+    if thin and rough.shape[:2] == source.known.shape:
+        return source.stored(rough[core.slices] * source.white)
+    colour = times(resize(rough, unknown.shape), unknown)
+    colour += source.colour
     pixels = source.over(colour)
-    part = Box(core.x0 // zoom, core.y0 // zoom, -(-core.x1 // zoom), -(-core.y1 // zoom)).slices
-    wanted = np.zeros_like(unknown)
-    wanted[part] = unknown[part]
-    extent = np.array(pixels.shape[:2]) // zoom
-    thickness = 2 * float(cv2.distanceTransform((wanted > 0).view(np.uint8), cv2.DIST_L2, 3).max())
-    scale = len(pixels) / len(rough)
-    if thickness <= (THINNEST if scale == 1 else 0) or extent.min() < PATCH:
+    if thin:
         return pixels[core.slices]
 
     levels = [_finest_level(colour, guide, unknown, wanted, extent)]
@@ -82,7 +99,8 @@ def restore_detail(
     fill = canvas.render(pixels, zoom, source.white)[near.within(box).slices]
     if zoom > 1:
         _stitch(fill, pixels[near.slices], source.known[near.slices], zoom)
-    pixels[near.slices] = source.stored(fill)
+    for piece in pieces(source.known[near.slices] == 0, _PIECE, 0):
+        pixels[near.slices][piece.slices] = source.stored(fill[piece.slices])
     return pixels[core.slices]
 
 
@@ -91,12 +109,19 @@ def _stitch(fill: np.ndarray, pixels: np.ndarray, known: np.ndarray, zoom: int) 
     rim = _rim(known)
     for sigma in (min(zoom, 4), 1):
         beside = 1 / (sigma * math.sqrt(2 * math.pi))  # a straight rim's blurred weight
-        fill += times(blur(times(pixels - fill, rim), sigma), 1 / np.maximum(blur(rim, sigma), beside))
+        changes = {}
+        for piece in pieces(rim, _PIECE // 2, blur_reach(sigma)):
+            read = piece.grown(blur_reach(sigma), rim.shape)
+            weight, inner = rim[read.slices][..., None].astype(np.float32), piece.within(read).slices
+            step = blur(times(pixels[read.slices] - fill[read.slices], weight), sigma)[inner]
+            changes[piece] = times(step, 1 / np.maximum(blur(weight, sigma)[inner], beside))
+        for piece, change in changes.items():
+            fill[piece.slices] += change
 
 
 def _rim(known: np.ndarray) -> np.ndarray:
-    """[H, W, 1]: 1 on each known pixel beside an unknown one."""
-    return (known - cv2.erode(known, np.ones((3, 3), np.uint8)))[..., None].astype(np.float32)
+    """1 on each known pixel beside an unknown one."""
+    return known - cv2.erode(known, np.ones((3, 3), np.uint8))
 
 
 class _Level(NamedTuple):
@@ -126,7 +151,7 @@ def _finest_level(
     roughness = _roughness(colour)
     expected = roughness * known + unknown * interpolate(roughness * known, known)
     marks = [] if guide is None else _guide_channels(guide, unknown)
-    donor, guess = (pad_to(cv2.merge([*cv2.split(colour), each, *marks]), CELL) for each in (roughness, expected))
+    donor, guess = (pad_to(cv2.merge([colour, each, *marks]), CELL) for each in (roughness, expected))
     return _Level(donor, guess, pad_to(unknown, CELL), pad_to(wanted, CELL), extent, colours)
 
 
@@ -142,7 +167,7 @@ def _guide_channels(guide: np.ndarray, unknown: np.ndarray) -> list[np.ndarray]:
     if guide[0].any():
         codes = CLASSES * _CLASS_CODES[guide[0]]
         free = unknown * (guide[0] == 0)[..., None]
-        channels += cv2.split(codes + times(interpolate(codes, 1 - free), free))
+        channels.append(codes + times(interpolate(codes, 1 - free), free))
     if (lines := (guide[1:] == LINE).any(0)).any():
         channels.append(LINES * blur(lines.astype(np.float32), 1.5))
     return channels
@@ -163,8 +188,7 @@ class _Canvas:
         if coarser is not None:
             matches, (shifts, _, correction) = coarser.matches, coarser._fit()
             self.matches.inherit(matches)
-            tiles = squares(level.donor, 2 * matches.sources, 2 * PATCH)
-            self._paint(matches.box.scaled(2), matches.blend(tiles, shifts, 1) + enlarge(correction, 2))
+            self._paint(matches.box.scaled(2), matches.copy(level.donor, 2, shifts, 1) + enlarge(correction, 2))
 
     def vote(self) -> None:
         """Replace the fill with the blend of its matches."""
@@ -176,20 +200,18 @@ class _Canvas:
         shifts, residual, correction = self._fit()
         rest = residual - correction
         correction = correction + blur(cv2.copyTo(rest, self._known(), rest.clip(-SHIFT, SHIFT)), SOFTNESS)
-        colours = slice(self.level.colours)
-        tiles = squares(pixels, self.matches.sources * zoom, PATCH * zoom)
-        fill = self.matches.blend(tiles, shifts[:, colours] * white, SHARPNESS if zoom > 1 else 1)
-        self._regrain(fill, residual, zoom, white)
-        fill += enlarge(cv2.merge(cv2.split(correction * white)[colours]).reshape(*rest.shape[:2], -1), zoom)
+        colours = self.level.colours
+        fill = self.matches.copy(pixels, zoom, shifts[:, :colours] * white, SHARPNESS if zoom > 1 else 1)
+        # Blending unlike patches averages their grain away: raise it to the roughness that they had.
+        box, reduced = self.matches.box.slices, shrink(fill, zoom)
+        expected = self.picture[box][..., colours, None] - residual[..., colours, None]
+        gain = np.square(blur(expected, 4) / (blur(_roughness(reduced / white), 4) + TINY)).clip(1, MOST_GAIN) - 1
+        smooth, correction = blur(reduced, 1.5), np.ascontiguousarray(correction[..., :colours]) * white
+        for piece in pieces(self.level.unknown[box][..., 0] > 0, max(_PIECE // zoom, 2 * PATCH), 1):
+            part = fill[piece.scaled(zoom).slices]
+            part += times(part - enlarge_part(smooth, piece, zoom), enlarge_part(gain, piece, zoom))
+            part += enlarge_part(correction, piece, zoom)
         return fill
-
-    def _regrain(self, fill: np.ndarray, residual: np.ndarray, zoom: int, white: int) -> None:
-        """Blending unlike patches averages their grain away: raise it to the roughness that they had."""
-        channel = np.s_[..., self.level.colours, None]
-        expected = self.picture[self.matches.box.slices][channel] - residual[channel]
-        reduced = shrink(fill, zoom)
-        gain = np.square(blur(expected, 4) / (blur(_roughness(reduced / white), 4) + TINY))
-        fill += times(fill - enlarge(blur(reduced, 1.5), zoom), enlarge(gain.clip(1, MOST_GAIN) - 1, zoom))
 
     def _fit(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Each match's shift of colour; the picture less their blend; and a smooth correction that hides the rim."""
@@ -198,8 +220,8 @@ class _Canvas:
         means = np.full(PATCH**2, PATCH**-2, np.float32) @ differences.reshape(len(differences), PATCH**2, -1)
         shifts = means.clip(-SHIFT, SHIFT)
         shifts[:, self.level.colours :] = 0
-        residual = matches.blend(differences, -shifts, 1)
-        rim = _rim(self._known())
+        residual = matches.blend(lambda batch: differences[batch], 1, -shifts, 1)
+        rim = _rim(self._known())[..., None].astype(np.float32)
         return shifts, residual, interpolate(times(residual.clip(-SEAM, SEAM), rim), rim)
 
     def _known(self) -> np.ndarray:

@@ -4,10 +4,12 @@ The search is PatchMatch (Barnes et al., 2009) on a grid of half-overlapping pat
 Positions are (y, x) of a patch's top left pixel.
 """
 
+from collections.abc import Callable
+
 import cv2
 import numpy as np
 import torch
-from numpy.lib.stride_tricks import sliding_window_view
+from numpy.lib.stride_tricks import as_strided
 
 from fastfill.inpaint.passes import Box
 
@@ -21,13 +23,23 @@ _FLOOR = 1e-3  # added to each cost, so that those shares decide between perfect
 _JUMPS = np.array([1, 2, 5, 16])  # radii of the random steps around the best match
 _PAIRS, _PLACES = 1 << 17, 1024  # bounds on a search of the whole picture
 _BATCH = 32  # patches whose options fit the cache together
+_BLENDED = 1 << 16  # values of the tiles that are blended together
 _NEIGHBOURS = np.array([(-1, 0), (1, 0), (0, -1), (0, 1)])
+_PACK = np.array([1 << 32, 1])  # makes one number of a position
 _QUARTERS = np.array([(0, 0), (0, 1), (1, 0), (1, 1)])
 
 
 def squares(picture: np.ndarray, corners: np.ndarray, side: int = PATCH) -> np.ndarray:
-    """[..., side, side, C]: copies of the squares at `corners` [..., 2]."""
-    return sliding_window_view(picture, (side, side, picture.shape[2]))[corners[..., 0], corners[..., 1], 0]
+    """[..., side, side * C]: copies of the squares at `corners` [..., 2]."""
+    return _windows(picture, side)[corners[..., 0], corners[..., 1]]
+
+
+def _windows(picture: np.ndarray, side: int) -> np.ndarray:
+    """[H - side + 1, W - side + 1, side, side * C]: a view of every square."""
+    (height, width, channels), rows = picture.shape, picture.reshape(len(picture), -1)
+    down, step = rows.strides
+    shape = height - side + 1, width - side + 1, side, side * channels
+    return as_strided(rows, shape, (down, step * channels, down, step), writeable=False)
 
 
 class Matches:
@@ -38,7 +50,7 @@ class Matches:
     """
 
     def __init__(self, donor: np.ndarray, penalty: np.ndarray, extent: np.ndarray, wanted: np.ndarray) -> None:
-        self.donor, self._last = donor, extent - PATCH
+        self._windows, self._last = _windows(donor, PATCH), extent - PATCH
         touched = cv2.dilate(wanted.view(np.uint8), np.ones((PATCH, PATCH), np.uint8), anchor=(0, 0))
         grid = touched[:-CELL:CELL, :-CELL:CELL] > 0
         self._cells = np.argwhere(grid)
@@ -51,12 +63,9 @@ class Matches:
         energy = energy.reshape(penalty.shape) + penalty
         self._norms = cv2.boxFilter(energy, -1, (PATCH, PATCH), anchor=(0, 0), normalize=False)
         self._leads = self.corners[:, None]
-
-    @property
-    def box(self) -> Box:
-        """Around all the patches."""
         (y0, x0), (y1, x1) = self.corners.min(0).tolist(), (self.corners.max(0) + PATCH).tolist()
-        return Box(x0, y0, x1, y1)
+        self.box = Box(x0, y0, x1, y1)
+        """Around all the patches."""
 
     def inherit(self, coarser: "Matches") -> None:
         """Start the next search from the matches of a picture of half the size."""
@@ -76,30 +85,42 @@ class Matches:
         jumps = random.integers(-_JUMPS[:, None], _JUMPS[:, None], (len(best), len(_JUMPS), 2), endpoint=True)
         leads = [best[:, None], self.corners[:, None] + offsets, best[:, None] + jumps]
         options, cost = self._weigh(queries, own, np.hstack(leads))
-        continued = ((options - self.corners[:, None])[:, :, None] == offsets[:, None]).all(3).sum(2)
+        moves, theirs = (options - self.corners[:, None]) @ _PACK, offsets @ _PACK
+        continued = sum(moves == neighbour[:, None] for neighbour in theirs.T)
         self.sources = options[each, (cost * (1 - COHERENCE * continued)).argmin(1)]
         self._leads = self.sources[:, None]
 
-    def blend(self, tiles: np.ndarray, shifts: np.ndarray, sharpness: float) -> np.ndarray:
-        """A picture of `box`, at the scale of `tiles` [N, side, side, C], each plus its row of `shifts` [N, C].
+    def blend(
+        self, tiles: Callable[[slice], np.ndarray], zoom: int, shifts: np.ndarray, sharpness: float
+    ) -> np.ndarray:
+        """A picture of `box`, `zoom` times as fine, from a square for each patch plus its row of `shifts` [N, C].
 
-        Tiles fade into each other: linearly at `sharpness` 1, and over a narrower band above that.
+        `tiles` gives the squares of some of the patches. They fade into each other: linearly at `sharpness` 1, and
+        over a narrower band above that.
         """
-        cell, channels = tiles.shape[1] // 2, tiles.shape[3]
+        cell, channels = CELL * zoom, shifts.shape[1]
         ramp = ((np.arange(cell, dtype=np.float32) + 0.5) / cell) ** sharpness
         rise = ramp / (ramp + ramp[::-1])
-        down, across = (rise[:, None], rise[::-1, None]), (rise.repeat(channels), rise[::-1].repeat(channels))
-        row, column = (self._cells - self._cells.min(0)).T
-        out = np.zeros((row.max() + 2, cell, column.max() + 2, cell * channels), np.float32)
-        parts, shifts = tiles.reshape(-1, 2, cell, 2, cell * channels), np.tile(shifts, cell)[:, None]
-        for y, x in _QUARTERS:
-            part = parts[:, y, :, x] + shifts
-            part *= down[y] * across[x]
-            out[row + y, :, column + x] += part
-        for side in (0, -1):  # the outermost cells have nothing to fade into
-            out[side] /= down[side][..., None]
-            out[:, :, side] /= across[side]
-        return out.reshape(len(out) * cell, -1, channels)
+        down = np.concatenate([rise, rise[::-1]])[:, None]
+        across, channel = down.repeat(channels), np.tile(np.arange(channels), 2 * cell)
+        weights, (height, width) = down * across, self.box.scaled(zoom).shape
+        places = (self.corners - (self.box.y0, self.box.x0)) * (zoom, zoom * channels)
+        out, count = np.zeros((height, width * channels), np.float32), max(_BLENDED // weights.size, 1)
+        for start in range(0, len(places), count):
+            batch = slice(start, start + count)
+            shifted = tiles(batch).astype(np.float32, copy=False) + shifts[batch, None].take(channel, 2)
+            for tile, (y, x) in zip(shifted, places[batch].tolist(), strict=True):
+                cv2.accumulateProduct(tile, weights, out[y : y + 2 * cell, x : x + len(across)])
+        # The outermost cells have nothing to fade into.
+        for rows, columns in (np.s_[:cell, : cell * channels], np.s_[-cell:, -cell * channels :]):
+            out[rows] /= down[rows]
+            out[:, columns] /= across[columns]
+        return out.reshape(height, width, channels)
+
+    def copy(self, picture: np.ndarray, zoom: int, shifts: np.ndarray, sharpness: float) -> np.ndarray:
+        """The `blend` of the matches as they are in `picture`, which is `zoom` times as fine as the donor."""
+        windows, (y, x) = _windows(picture, PATCH * zoom), self.sources.T * zoom
+        return self.blend(lambda batch: windows[y[batch], x[batch]], zoom, shifts, sharpness)
 
     def _number(self, cells: np.ndarray) -> np.ndarray:
         """The index of the patch at each of `cells` [..., 2], or -1."""
@@ -109,7 +130,7 @@ class Matches:
     def _survey(self, queries: np.ndarray, own: np.ndarray, random: np.random.Generator) -> np.ndarray:
         """[N, 1, 2]: each patch's best among places drawn from the whole donor."""
         places = random.integers(0, self._last, (np.clip(_PAIRS // len(queries), 16, _PLACES), 2), endpoint=True)
-        keys = torch.from_numpy(squares(self.donor, places).reshape(len(places), -1))
+        keys = torch.from_numpy(self._windows[places[:, 0], places[:, 1]].reshape(len(places), -1))
         cost = self._cost(own, (torch.from_numpy(queries) @ keys.T).numpy(), places[None])
         return places[cost.argmin(1), None]
 
@@ -119,11 +140,18 @@ class Matches:
         dots = np.empty(options.shape[:2], np.float32)
         for start in range(0, len(options), _BATCH):
             batch = slice(start, start + _BATCH)
-            keys = squares(self.donor, options[batch]).reshape(*dots[batch].shape, -1)
+            keys = self._windows[options[batch, :, 0], options[batch, :, 1]].reshape(*dots[batch].shape, -1)
             dots[batch] = (keys @ queries[batch, :, None])[..., 0]
         return options, self._cost(own, dots, options)
 
     def _cost(self, own: np.ndarray, dots: np.ndarray, options: np.ndarray) -> np.ndarray:
-        y, x = options[..., 0], options[..., 1]
-        away = np.sqrt(np.square(y - self.corners[:, :1]) + np.square(x - self.corners[:, 1:]), dtype=np.float32)
-        return (np.maximum(own - 2 * dots + self._norms[y, x], 0) + _FLOOR) * (1 + DISTANCE * away)
+        """This overwrites `dots`."""
+        (y, x), corners = np.moveaxis(options, 2, 0), self.corners.astype(np.float32)
+        away = cv2.magnitude(y.astype(np.float32) - corners[:, :1], x.astype(np.float32) - corners[:, 1:])
+        away *= DISTANCE
+        away += 1
+        dots *= -2
+        dots += own
+        dots += self._norms[y, x]
+        away *= np.maximum(dots, 0, out=dots) + _FLOOR
+        return away

@@ -1,10 +1,14 @@
 """Filters on float32 [H, W, C] pictures of which only a part is known."""
 
+from collections.abc import Iterator
+
 import cv2
 import numpy as np
 
+from fastfill.inpaint.passes import Box, bounds
+
 TINY = 1e-6
-_STRIP = 1 << 20  # pixels turned into floats at a time
+_STRIP = 1 << 16  # pixels turned into floats at a time, which fit the cache
 
 
 def resize(x: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
@@ -19,6 +23,12 @@ def enlarge(x: np.ndarray, factor: int) -> np.ndarray:
     return resize(x, (x.shape[0] * factor, x.shape[1] * factor))
 
 
+def enlarge_part(x: np.ndarray, part: Box, factor: int) -> np.ndarray:
+    """What `part` of `x` becomes in `enlarge(x, factor)`."""
+    read = part.grown(2, x.shape)
+    return enlarge(x[read.slices], factor)[part.within(read).scaled(factor).slices]
+
+
 def shrink(x: np.ndarray, factor: int) -> np.ndarray:
     """The mean of each square of `factor` pixels a side. The last ones overhang, and repeat the edge."""
     return resize(pad_to(x, factor), (-(-x.shape[0] // factor), -(-x.shape[1] // factor)))
@@ -30,13 +40,33 @@ def pad_to(x: np.ndarray, multiple: int) -> np.ndarray:
 
 
 def blur(x: np.ndarray, sigma: float) -> np.ndarray:
-    side = 2 * round(2.5 * sigma) + 1
+    side = 2 * blur_reach(sigma) + 1
     return cv2.GaussianBlur(x, (side, side), sigma, borderType=cv2.BORDER_REFLECT).reshape(x.shape)
 
 
+def blur_reach(sigma: float) -> int:
+    return round(2.5 * sigma)
+
+
+def pieces(mask: np.ndarray, side: int, reach: int) -> Iterator[Box]:
+    """Boxes of at most `side`, which do not overlap, and cover all that is within `reach` of a true pixel."""
+    for top in range(0, mask.shape[0], side):
+        for left in range(0, mask.shape[1], side):
+            tile = Box(left, top, left + side, top + side)
+            if tight := bounds(mask, tile.grown(reach, mask.shape)):
+                yield tight.grown(reach, mask.shape).overlap(tile)
+
+
+def repeated(plane: np.ndarray, channels: int) -> np.ndarray:
+    """[H, W, channels] from one channel. NumPy broadcasts over so short a last axis several times slower."""
+    return np.atleast_3d(cv2.cvtColor(plane, cv2.COLOR_GRAY2RGB) if channels == 3 else cv2.merge([plane] * channels))
+
+
 def times(x: np.ndarray, weight: np.ndarray) -> np.ndarray:
-    """`x * weight` for an [H, W, 1] weight. NumPy broadcasts over so short a last axis several times slower."""
-    return x * cv2.merge([weight] * x.shape[2]).reshape(x.shape)
+    """`x * weight` for an [H, W, 1] weight."""
+    out = repeated(weight, x.shape[2])
+    out *= x
+    return out
 
 
 def interpolate(weighted: np.ndarray, weight: np.ndarray) -> np.ndarray:
@@ -56,18 +86,21 @@ class Known:
     def __init__(self, pixels: np.ndarray, known: np.ndarray, white: int, zoom: int) -> None:
         self._pixels = pixels.astype(np.float32, copy=False) if pixels.dtype.kind == "f" else pixels
         self.known, self.white, self.zoom = known.view(np.uint8), white, zoom
-        colours, weights, rows = [], [], zoom * max(_STRIP // (zoom * known.shape[1]), 1)
-        for top in range(0, len(known), rows):
-            strip, mask = self._pixels[top : top + rows], self.known[top : top + rows]
-            colours.append(shrink(np.atleast_3d(cv2.copyTo(strip, mask)).astype(np.float32), zoom) / white)
-            weights.append(shrink(mask[..., None].astype(np.float32), zoom))
-        self.weight = np.concatenate(weights)
+        height, width, rows = *(-(-side // zoom) for side in known.shape), max(_STRIP // (zoom * known.shape[1]), 1)
+        self.weight = np.empty((height, width, 1), np.float32)
         """The share of each reduced pixel that is known."""
-        self.colour = np.concatenate(colours)
+        self.colour = np.empty((height, width, pixels.shape[2]), np.float32)
         """From 0 to 1, times `weight`."""
+        for top in range(0, height, rows):
+            strip, mask = (x[zoom * top : zoom * (top + rows)] for x in (self._pixels, self.known))
+            colour = shrink(np.atleast_3d(cv2.copyTo(strip, mask)).astype(np.float32, copy=False), zoom)
+            np.divide(colour, white, out=self.colour[top : top + rows])
+            self.weight[top : top + rows] = shrink(mask[..., None].astype(np.float32), zoom)
 
     def reduced(self, shape: tuple[int, int]) -> tuple[np.ndarray, np.ndarray]:
         """The mean known colour under each pixel of a smaller picture, and which of them are known well enough."""
+        if shape == self.known.shape:
+            return self.colour, self.known.view(bool)
         colour, weight = resize(self.colour, shape), resize(self.weight, shape)
         return times(colour, 1 / np.maximum(weight, TINY)), weight[..., 0] > weight.max() / 2
 
@@ -75,7 +108,7 @@ class Known:
         """The crop as the photo stores it, showing the reduced `picture` wherever it is unknown."""
         height, width = self.known.shape
         out = cv2.resize(self.stored(picture * self.white), None, fx=self.zoom, fy=self.zoom)[:height, :width]
-        return cv2.copyTo(self._pixels, self.known, np.ascontiguousarray(out)).reshape(self._pixels.shape)
+        return cv2.copyTo(self._pixels, self.known, out).reshape(self._pixels.shape)
 
     def stored(self, values: np.ndarray) -> np.ndarray:
         """Floats from 0 to `white` in the photo's own type. This overwrites `values`."""
