@@ -17,8 +17,9 @@ from fastfill.data.photos import Photo
 from fastfill.errors import InputError
 from fastfill.inpaint.detail import matching_zoom, restore_detail
 from fastfill.inpaint.kinds import as_hole, as_photo
+from fastfill.inpaint.noise import normals
 from fastfill.inpaint.passes import Pass, plan
-from fastfill.inpaint.planes import Known
+from fastfill.inpaint.planes import Known, repeated
 from fastfill.inpaint.runtime import Runtime
 
 Picture = TypeVar("Picture", Image.Image, np.ndarray, torch.Tensor)
@@ -72,7 +73,7 @@ class Inpainter:
             rough = self._run(*source.reduced(step.shape), planes, random)
             planes = None if guide is None else guide.planes(step.window, source.weight.shape[:2])
             fill = restore_detail(source, rough, planes, step.core.within(step.window), random)
-            np.copyto(out.colour[core], fill, where=todo[core][..., None])
+            np.copyto(out.colour[core], fill, where=repeated(todo[core].view(np.uint8), fill.shape[2]).view(bool))
             todo[core] = False
         return photo.edited(out.pixels, hole), passes
 
@@ -94,21 +95,26 @@ class Inpainter:
     ) -> np.ndarray:
         """The network's fill of [h, w, C] `colour`, for grey, RGB or CMYK."""
         height, width, channels = colour.shape
-        x = torch.from_numpy(colour).permute(2, 0, 1)[None] * 2 - 1
+        x = np.multiply(colour.transpose(2, 0, 1), 2, order="C")
+        x -= 1
+        x *= known.astype(np.float32)
         if channels == 4:  # two pictures, of the coloured inks and of the black, so that no separation is redone
-            x = -torch.cat([x[:, :3], x[:, 3:].expand(-1, 3, -1, -1)])
+            x = -x[[0, 1, 2, 3, 3, 3]]
         hole = torch.from_numpy((~known).astype(np.float32))[None, None]
         planes = None if guide is None else torch.from_numpy(guide)[None]
         latent = torch.from_numpy(random.standard_normal((1, self.runtime.config.latent), np.float32))
-        noise = torch.from_numpy(random.standard_normal((1, 2, height, width), np.float32))
-        images = x.expand(-1, 3, -1, -1) * (1 - hole)
+        noise = torch.from_numpy(normals(random, (1, 2, height, width)))
+        images = torch.from_numpy(x.repeat(3, 0) if channels == 1 else x).view(-1, 3, height, width)
         y = torch.cat([self.runtime(image[None], hole, planes, latent, noise) for image in images])
         check_finite(y)
         if channels == 4:
             y = -torch.cat([y[:1], y[1:].mean(1, keepdim=True)], 1)
         elif channels == 1:
             y = y.mean(1, keepdim=True)
-        return (y[0].permute(1, 2, 0) / 2 + 0.5).clamp(0, 1).contiguous().numpy()
+        rough = np.atleast_3d(cv2.merge(list(y[0].numpy())))
+        rough *= 0.5
+        rough += 0.5
+        return rough.clip(0, 1, out=rough)
 
 
 def check_finite(fill: torch.Tensor) -> None:
