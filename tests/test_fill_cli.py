@@ -84,6 +84,17 @@ def test_a_folder_goes_on_past_bad_files_and_names_each(run):
     assert lines[-2:] == ["8/8", "wrote 5 of 10 photos to out"]
 
 
+def test_a_folder_goes_on_past_a_result_that_cannot_be_written(run):
+    for name in "abc":
+        put(f"photos/{name}.png")
+    Path("out/b.png").mkdir(parents=True)
+    status, lines = run("fill photos mask.png -o out")
+    assert status == 1
+    assert [line.split(" (")[0] for line in lines if "error" in line] == ["error: out/b.png: cannot be written"]
+    assert lines[-1] == "wrote 2 of 3 photos to out"
+    assert names("out") == ["a.png", "b.png", "c.png"]
+
+
 def test_one_mask_serves_a_folder_that_holds_it(run):
     put("other.jpg")
     assert run("fill . mask.png -o out --format jpg --quality 50")[0] == 0

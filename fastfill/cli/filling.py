@@ -12,7 +12,7 @@ import numpy as np
 from fastfill.cli.console import describe, hush_transformers, progress, say
 from fastfill.cli.jobs import Job, Work
 from fastfill.cli.startup import loading
-from fastfill.data.encoding import check_writable, write_photo
+from fastfill.data.encoding import check_writable, encode, write_encoded
 from fastfill.data.guide_files import read_guide
 from fastfill.data.guides import Guide
 from fastfill.data.holes import check_hole, read_hole
@@ -72,16 +72,16 @@ def fill_all(work: Work, settings: Settings, folder: bool) -> bool:
             check_writable(photo, _format(job, photo), settings.quality)
         return photo, hole, guide
 
-    def finish(job: Job) -> tuple[bool, list[str]]:
-        """Whether the photo was written, and what there is to say of it."""
+    def finish(job: Job) -> tuple[bytes | None, list[str]]:
+        """The result's file, unless the photo failed, and what there is to say of it."""
         try:
             photo, hole, guide = first or read(job)
             with _naming(job):
                 photo, passes = fill(photo, hole, guide)
-                write_photo(photo, job.out, _format(job, photo), settings.quality)
+                data = encode(photo, _format(job, photo), settings.quality)
         except (InputError, OSError) as error:
-            return False, [f"error: {describe(error)}"]
-        return True, _remarks(job, hole, [step.scale for step in passes])
+            return None, [f"error: {describe(error)}"]
+        return data, _remarks(job, hole, [step.scale for step in passes])
 
     with own_pixel_limit():
         first = None if folder else read(jobs[0])  # bad input is refused without the wait for PyTorch
@@ -91,8 +91,14 @@ def fill_all(work: Work, settings: Settings, folder: bool) -> bool:
         together = len(jobs) > 1 and settings.auto is None
         outcomes = in_lanes(runtime, finish, jobs) if together else (finish(job) for job in jobs)
         with progress(len(jobs), folder) as advance, closing(outcomes):
-            for written, lines in outcomes:
-                filled += written
+            for job, (data, lines) in zip(jobs, outcomes, strict=True):
+                try:
+                    if data is not None:
+                        with _naming(job):
+                            write_encoded(data, job.out)  # here, so that no lane waits for the disk
+                        filled += 1
+                except InputError as error:
+                    lines = [f"error: {describe(error)}"]
                 for line in lines:
                     say(line)
                 advance()

@@ -41,7 +41,10 @@ def check_writable(photo: Photo, format: str, quality: int | None = None) -> Non
 
 
 def write_photo(photo: Photo, path: str | os.PathLike[str], format: str, quality: int | None = None) -> None:
-    data = encode(photo, format, quality)
+    write_encoded(encode(photo, format, quality), path)
+
+
+def write_encoded(data: bytes, path: str | os.PathLike[str]) -> None:
     with atomic(path) as scratch:
         scratch.write_bytes(data)
 
