@@ -8,7 +8,7 @@ import tempfile
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -27,7 +27,7 @@ EVALUATED = {"size": 256, "masks": "brush"}
 
 @dataclass(frozen=True)
 class Inputs:
-    """Files for every job. The large photo has ten times the pixels, and the large jobs ten times the count."""
+    """Files for every job. The large photo has ten times the pixels, and a large job is the small one ten times."""
 
     root: Path
     scenes: int
@@ -39,7 +39,12 @@ class Inputs:
             shape = round(photo.width * times**0.5), round(photo.height * times**0.5)
             photo.resize(shape, Image.Resampling.LANCZOS).save(self.root / f"{size}.jpg", quality=92)
             mask.resize(shape, Image.Resampling.NEAREST).save(self.root / f"{size}.png")
-            write_folder(self.root / size, sources, self.photos * times)
+        write_folder(self.root / "backgrounds", sources, self.photos * SIZES["large"])
+        photos = sorted((self.root / "backgrounds" / "photos").iterdir())[: self.photos]
+        for size, times in SIZES.items():
+            (self.root / size).mkdir()
+            for number, path in enumerate(photos * times):
+                shutil.copy(path, self.root / size / f"{number:03d}.jpg")
         for each, name in zip(EXAMPLE, self.pair("small"), strict=True):
             shutil.copy(each, name)
         cutout = photo.convert("RGBA")
@@ -104,23 +109,27 @@ def python(job: str, inputs: Inputs, rounds: int) -> Row:
     elif job == "paste":
         from fastfill.paste import PasteDataset
 
-        folders = inputs.root / "object.png", inputs.root / "large" / "photos"
+        folders = inputs.root / "object.png", inputs.root / "backgrounds" / "photos"
         scenes = PasteDataset(*folders, inputs.scenes * SIZES["large"], device="cpu")
 
         def work(size: str) -> object:
-            return sum(len(scenes[index]) for index in range(inputs.scenes * SIZES[size]))
+            return sum(len(scenes[index % inputs.scenes]) for index in range(inputs.scenes * SIZES[size]))
 
     else:
         from fastfill.data.datasets import Dataset
         from fastfill.metrics import HoleScores, cases
         from fastfill.metrics.evaluation import Tally
 
-        scores, fill = HoleScores("cpu"), cases.filler(model)
+        def groups(size: str) -> cases.Cases:
+            return cases.Cases(Dataset.open(inputs.root / size), [EVALUATED["masks"]], size=EVALUATED["size"])
+
+        scores, fill, small = HoleScores("cpu"), cases.filler(model), list(groups("small"))
 
         def work(size: str) -> object:
-            tally, data = Tally(scores), Dataset.open(inputs.root / size / "photos")
-            for group in cases.Cases(data, [EVALUATED["masks"]], size=EVALUATED["size"]):
-                tally.add(group, [fill(case) for case in group])
+            tally = Tally(scores)
+            for (drawn,), (first,) in zip(groups(size), itertools.cycle(small)):
+                case = replace(drawn, hole=first.hole, seed=first.seed)  # a copy of a photo would get another hole
+                tally.add([case], [fill(case)])
             return tally.scores()
 
     return warm_race({size: partial(work, size) for size in SIZES}, rounds)
@@ -132,12 +141,12 @@ def command_line(job: str, inputs: Inputs, rounds: int) -> Row:
 
     def run(size: str) -> None:
         (photo, mask), out, root = inputs.pair(size), next(outputs), inputs.root
-        pasted = ["--objects", root / "object.png", "--backgrounds", root / "large" / "photos", "-o", out]
+        pasted = ["--objects", root / "object.png", "--backgrounds", root / "backgrounds" / "photos", "-o", out]
         arguments = {
             "fill": [photo, mask, "-o", f"{out}.jpg"],
             "edit": ["remove", photo, "--mask", mask, "-o", f"{out}.jpg"],
             "paste": [*pasted, "--count", inputs.scenes * SIZES[size]],
-            "evaluate": [root / size / "photos", *(f"--{key}={value}" for key, value in EVALUATED.items())],
+            "evaluate": [root / size, *(f"--{key}={value}" for key, value in EVALUATED.items())],
         }
         peaks[size] = launch(["-m", "fastfill", job, *arguments[job], "--device", "cpu"]) * 1024 / 1e6
 
@@ -170,7 +179,7 @@ def usage(log: Log) -> None:
         inputs.write(sources(log.args))
 
         def measure(job: str, way: str) -> Row:
-            slow = job in ("paste", "evaluate") or (job, way) == ("edit", "command line")
+            slow = job in ("paste", "evaluate") and way == "command line"
             rounds = max(log.args.rounds // 2, 1) if slow else log.args.rounds
             return ways[way](job, inputs, rounds) | {"small_input": inputs.describe(job)}
 
