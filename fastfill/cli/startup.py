@@ -9,7 +9,7 @@ from contextlib import contextmanager
 def loading() -> Iterator[None]:
     """For the imports and models that a command keeps to its end, which the garbage collector then never visits.
 
-    It would go over PyTorch's objects many times as they are made, and again at exit: a third of the time of both.
+    It would go over PyTorch's objects many times as they are made, and again at exit.
     """
     collecting = gc.isenabled()
     gc.disable()
