@@ -1,6 +1,8 @@
 """Starting quickly."""
 
+import atexit
 import gc
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -19,3 +21,9 @@ def loading() -> Iterator[None]:
         gc.freeze()
         if collecting:
             gc.enable()
+
+
+@atexit.register
+def _release() -> None:
+    if "triton" in sys.modules:  # its bindings print a page about leaks for what is not collected
+        gc.unfreeze()
