@@ -7,10 +7,10 @@ from fill_helpers import box, noise
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fastfill.data.boxes import Box
 from fastfill.inpaint import detail
 from fastfill.inpaint.matching import CELL, PATCH, Matches
 from fastfill.inpaint.noise import BLOCK, normals
-from fastfill.inpaint.passes import Box
 from fastfill.inpaint.planes import Known, enlarge, enlarge_part, pieces, resize
 
 

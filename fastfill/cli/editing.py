@@ -18,7 +18,7 @@ from fastfill.data.categories import class_of
 from fastfill.data.encoding import check_writable, format_of, write_photo
 from fastfill.data.guide_files import find_labels, layout_files, read_guide
 from fastfill.data.holes import read_hole
-from fastfill.data.photos import Photo, own_pixel_limit, read_photo
+from fastfill.data.photos import Photo, read_photo
 from fastfill.errors import InputError
 
 if TYPE_CHECKING:
@@ -44,9 +44,8 @@ class Source:
         labels = labels or (layout and find_labels(layout))
         files = [Path(each) for each in (image, layout, labels, *masks) if each and os.access(each, os.F_OK)]
         check_outputs([*pictures, *others], files)
-        with own_pixel_limit():
-            self.photo, self.masks = read_photo(image), [read_hole(mask) for mask in masks]
-            self.layout = read_guide(layout, None if labels else "semantic", labels) if layout else None
+        self.photo, self.masks = read_photo(image), [read_hole(mask) for mask in masks]
+        self.layout = read_guide(layout, None if labels else "semantic", labels) if layout else None
 
     @loading()
     def open(self, **models: Any) -> Scene:

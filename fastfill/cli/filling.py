@@ -16,7 +16,7 @@ from fastfill.data.encoding import check_writable, encode, write_encoded
 from fastfill.data.guide_files import read_guide
 from fastfill.data.guides import Guide
 from fastfill.data.holes import check_hole, read_hole
-from fastfill.data.photos import Photo, own_pixel_limit, read_photo
+from fastfill.data.photos import Photo, read_photo
 from fastfill.errors import InputError
 
 if TYPE_CHECKING:
@@ -83,25 +83,24 @@ def fill_all(work: Work, settings: Settings, folder: bool) -> bool:
             return None, [f"error: {describe(error)}"]
         return data, _remarks(job, hole, [step.scale for step in passes])
 
-    with own_pixel_limit():
-        first = None if folder else read(jobs[0])  # bad input is refused without the wait for PyTorch
-        runtime, fill = _filler(settings)
-        from fastfill.inpaint.lanes import in_lanes
+    first = None if folder else read(jobs[0])  # bad input is refused without the wait for PyTorch
+    runtime, fill = _filler(settings)
+    from fastfill.inpaint.lanes import in_lanes
 
-        together = len(jobs) > 1 and settings.auto is None
-        outcomes = in_lanes(runtime, finish, jobs) if together else (finish(job) for job in jobs)
-        with progress(len(jobs), folder) as advance, closing(outcomes):
-            for job, (data, lines) in zip(jobs, outcomes, strict=True):
-                try:
-                    if data is not None:
-                        with _naming(job):
-                            write_encoded(data, job.out)  # here, so that no lane waits for the disk
-                        filled += 1
-                except InputError as error:
-                    lines = [f"error: {describe(error)}"]
-                for line in lines:
-                    say(line)
-                advance()
+    together = len(jobs) > 1 and settings.auto is None
+    outcomes = in_lanes(runtime, finish, jobs) if together else (finish(job) for job in jobs)
+    with progress(len(jobs), folder) as advance, closing(outcomes):
+        for job, (data, lines) in zip(jobs, outcomes, strict=True):
+            try:
+                if data is not None:
+                    with _naming(job):
+                        write_encoded(data, job.out)  # here, so that no lane waits for the disk
+                    filled += 1
+            except InputError as error:
+                lines = [f"error: {describe(error)}"]
+            for line in lines:
+                say(line)
+            advance()
     total = len(jobs) + len(work.unpaired)
     if folder:
         say(f"wrote {filled} of {total} photos to {jobs[0].out.parent}")

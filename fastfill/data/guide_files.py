@@ -16,7 +16,7 @@ from fastfill.data.categories import CLASS_OF_ID, IDS, NAMES, class_of, is_thing
 from fastfill.data.guides import Guide
 from fastfill.data.holes import MASK_FORMATS
 from fastfill.data.label_files import MALFORMED, by_name, read_labels
-from fastfill.data.layouts import Panoptic, spread
+from fastfill.data.layouts import Panoptic, id_colours, spread
 from fastfill.data.photos import Photo, read_photo
 from fastfill.errors import InputError
 from fastfill.files import atomic
@@ -99,7 +99,7 @@ def write_layout(layout: Panoptic, path: PathLike) -> None:
     named = [{"id": IDS[index - 1], "name": NAMES[index - 1], "isthing": int(is_thing(index))} for index in used]
     document = {"annotations": [{"file_name": path.name, "segments_info": segments}], "categories": named}
     with atomic(path) as picture, atomic(labels) as text:
-        Image.fromarray(colours[layout.ids][..., None].view(np.uint8)[..., :3]).save(picture, "PNG")
+        Image.fromarray(id_colours(colours[layout.ids])).save(picture, "PNG")
         text.write_text(json.dumps(document, indent=1))
 
 

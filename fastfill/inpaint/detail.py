@@ -12,9 +12,9 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
+from fastfill.data.boxes import Box
 from fastfill.data.guides import LINE
 from fastfill.inpaint.matching import CELL, PATCH, Matches, squares
-from fastfill.inpaint.passes import Box
 from fastfill.inpaint.planes import (
     TINY,
     Known,

@@ -13,6 +13,7 @@ import cv2
 import numpy as np
 from PIL import Image
 
+from fastfill.data.boxes import bounds
 from fastfill.data.categories import class_of
 from fastfill.data.guide_files import write_layout
 from fastfill.data.guides import Guide
@@ -23,7 +24,6 @@ from fastfill.data.photos import Photo
 from fastfill.errors import InputError
 from fastfill.inpaint.inpainter import Inpainter
 from fastfill.inpaint.instances import Choice, Instance, as_shape, choose, draw, list_instances
-from fastfill.inpaint.passes import bounds
 from fastfill.inpaint.persons import count_persons
 
 if TYPE_CHECKING:

@@ -111,8 +111,7 @@ class Inpainter:
             y = -torch.cat([y[:1], y[1:].mean(1, keepdim=True)], 1)
         elif channels == 1:
             y = y.mean(1, keepdim=True)
-        rough = np.atleast_3d(cv2.merge(list(y[0].numpy())))
-        rough *= 0.5
+        rough = np.multiply(y[0].numpy().transpose(1, 2, 0), 0.5, order="C")
         rough += 0.5
         return rough.clip(0, 1, out=rough)
 

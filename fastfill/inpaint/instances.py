@@ -9,12 +9,12 @@ import cv2
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
+from fastfill.data.boxes import Box, bounds
 from fastfill.data.categories import class_of, name_of
 from fastfill.data.guides import mark_boundaries, nearest
 from fastfill.data.layouts import Panoptic
 from fastfill.errors import InputError
 from fastfill.inpaint.kinds import as_hole
-from fastfill.inpaint.passes import Box, bounds
 
 DRAWING_SIDE = 1600  # a larger photo is drawn reduced to this
 

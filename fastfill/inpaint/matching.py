@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from numpy.lib.stride_tricks import as_strided
 
-from fastfill.inpaint.passes import Box
+from fastfill.data.boxes import Box
 
 CELL = 8  # the spacing of patches
 PATCH = 2 * CELL

@@ -7,10 +7,11 @@ The constants are lengths in the network's pixels, as shares of the model's work
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import cv2
 import numpy as np
+
+from fastfill.data.boxes import Box, bounds
 
 NATIVE_THICKNESS = 0.5  # a hole up to this thick is filled at full resolution
 REDUCED_THICKNESS = 0.375  # a thicker one is reduced to this
@@ -19,35 +20,6 @@ LARGEST_PASS = 2.5  # one pass has at most the pixels of a square of this side
 
 _CUT_COST = 1.5  # a hole is cut in two only where that makes it this many times cheaper
 _MAP_PIXELS = 1 << 19  # planning uses a map of about this many cells
-
-
-class Box(NamedTuple):
-    x0: int
-    y0: int
-    x1: int
-    y1: int
-
-    @property
-    def slices(self) -> tuple[slice, slice]:
-        return slice(self.y0, self.y1), slice(self.x0, self.x1)
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return self.y1 - self.y0, self.x1 - self.x0
-
-    def grown(self, margin: int, shape: tuple[int, ...]) -> "Box":
-        x0, y0, x1, y1 = self
-        return Box(max(x0 - margin, 0), max(y0 - margin, 0), min(x1 + margin, shape[1]), min(y1 + margin, shape[0]))
-
-    def overlap(self, other: "Box") -> "Box":
-        return Box(max(self.x0, other.x0), max(self.y0, other.y0), min(self.x1, other.x1), min(self.y1, other.y1))
-
-    def scaled(self, factor: int) -> "Box":
-        return Box(*(factor * edge for edge in self))
-
-    def within(self, outer: "Box") -> "Box":
-        """This box as seen from the corner of `outer`."""
-        return Box(self.x0 - outer.x0, self.y0 - outer.y0, self.x1 - outer.x0, self.y1 - outer.y0)
 
 
 @dataclass(frozen=True)
@@ -62,13 +34,6 @@ class Pass:
     def scale(self) -> float:
         """How many times the fill is enlarged."""
         return max(side / reduced for side, reduced in zip(self.window.shape, self.shape, strict=True))
-
-
-def bounds(mask: np.ndarray, box: Box | None = None) -> Box | None:
-    """The tight box around what is true within `box`, if anything is."""
-    box = box or Box(0, 0, mask.shape[1], mask.shape[0])
-    x, y, width, height = cv2.boundingRect(np.ascontiguousarray(mask[box.slices]).view(np.uint8))
-    return Box(box.x0 + x, box.y0 + y, box.x0 + x + width, box.y0 + y + height) if width else None
 
 
 def plan(hole: np.ndarray, size: int, multiple: int) -> list[Pass]:

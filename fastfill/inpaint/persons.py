@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fastfill.inpaint.passes import Box
+from fastfill.data.boxes import Box
 from fastfill.inpaint.runtime import choose_device
 from fastfill.models.backbones import IMAGENET, FoldedResNet, Normalise
 from fastfill.models.hub import load_whole, opening

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import cv2
 import numpy as np
 
-from fastfill.inpaint.passes import Box, bounds
+from fastfill.data.boxes import Box, bounds
 
 TINY = 1e-6
 _STRIP = 1 << 16  # pixels turned into floats at a time, which fit the cache

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from fastfill.errors import InputError
+from fastfill.errors import InputError, install_line
 from fastfill.inpaint.exported import FORMAT_VERSION
 
 ANY_RTX = "any RTX GPU"
@@ -73,8 +73,8 @@ def find_tensorrt() -> TensorRT:
     name = next(filter(importlib.util.find_spec, names), None)
     if name is None:
         raise InputError(
-            'TensorRT is not installed; in the fastfill checkout run: pip install ".[tensorrt]", or ".[rtx]" for '
-            "TensorRT-RTX (on a Jetson, see docs/jetson.md)"
+            f"TensorRT is not installed; run: {install_line('tensorrt')}; or for TensorRT-RTX: {install_line('rtx')} "
+            "(on a Jetson, see docs/jetson.md)"
         )
     try:
         found = TensorRT(importlib.import_module(name))

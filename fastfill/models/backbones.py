@@ -10,6 +10,7 @@ from fastfill import ops
 from fastfill.errors import InputError
 from fastfill.models.hub import load_whole, opening
 from fastfill.models.layers import unit_rms
+from fastfill.ops.checks import no_autocast
 
 IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 CLIP = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
@@ -71,7 +72,7 @@ class Transformer(nn.Module):
     def _run(self, *batches: Tensor, **options: bool) -> Any:
         resized = [x if x.shape[2:] == (self.size,) * 2 else F.adaptive_avg_pool2d(x, self.size) for x in batches]
         pixels = self.normalise(torch.cat(resized)).to(next(self.body.parameters()).dtype)
-        with torch.autocast(pixels.device.type, enabled=False):  # it runs wholly in its weights' type, with no casts
+        with no_autocast(pixels):  # it runs wholly in its weights' type, with no casts
             return self.body(pixel_values=pixels, **self.options, **options)
 
 

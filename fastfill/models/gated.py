@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from fastfill import ops
 from fastfill.models.config import GatedConfig
+from fastfill.ops.checks import no_autocast
 from fastfill.ops.epilogue import sum_dtype
 
 DILATIONS = (2, 4, 8, 16)
@@ -122,7 +123,7 @@ def contextual_attention(x: Tensor, hole: Tensor) -> Tensor:
     It is written in slices and matrix products, which every ONNX runtime has.
     """
     h, w = x.shape[2] // 2, x.shape[3] // 2
-    with torch.autocast(x.device.type, enabled=False):  # a query is not normalised, so scores pass fp16's range
+    with no_autocast(x):  # a query is not normalised, so scores pass fp16's range
         wide = x.to(sum_dtype(x))
         queries = _patches(F.pad(wide[:, :, ::2, ::2], [1] * 4), 3)
         keys = queries * queries.square().sum(1, keepdim=True).clamp(min=1e-8).rsqrt()

@@ -18,6 +18,7 @@ from fastfill.errors import InputError
 from fastfill.models.backbones import IMAGENET, Normalise, load_backbone
 from fastfill.models.config import SegmenterConfig
 from fastfill.models.dino import local_dino
+from fastfill.ops.checks import no_autocast
 from fastfill.ops.frames import push_pull
 
 FINE = 4
@@ -62,7 +63,7 @@ def smooth_over(image: Tensor, hole: Tensor) -> Tensor:
     """Spread the surrounding colours into the hole. A pretrained network would take a blank one for an object."""
     height, width = image.shape[2:]
     known, keep = (F.pad(x, [0, -width % 16, 0, -height % 16]) for x in (image * (1 - hole), 1 - hole))
-    with torch.autocast(image.device.type, enabled=False):
+    with no_autocast(image):
         return push_pull(known, keep, 4)[..., :height, :width]
 
 
@@ -195,7 +196,7 @@ class SegmenterHead(nn.Module):
         cells = _rows(_norm(self.trunk(cells))).float()
         detail = self.stem(4 * image.contiguous(memory_format=torch.channels_last))
         probe = self.probe(_rows(tokens[:, -self.probe.in_features :])).float()
-        with torch.autocast(tokens.device.type, enabled=False):  # positions need more than bf16's eight bits
+        with no_autocast(tokens):  # positions need more than bf16's eight bits
             classes = torch.stack([probe, self.classify(F.dropout(cells, dropout))], 2)
             bias, shift, size, radii, falloff, quality = self.geometry(cells).split([1, 2, 2, 2, 1, 1], 2)
             size = 3 * torch.tanh(size / 3)

@@ -14,6 +14,7 @@ from torch import Tensor
 from fastfill.errors import InputError
 
 BACKENDS = ("auto", "fused", "reference")
+REINSTALL = "repeat your `pip install` of fastfill with `-v --force-reinstall --no-deps --no-cache-dir`"
 GPU = "cuda"
 GPU_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
@@ -40,8 +41,7 @@ try:
 except ImportError as error:
     cpu = None
     _NO_EXTENSION = (
-        f"the native kernels are missing ({why_missing('_cpu', error)}); install a C++17 compiler and reinstall "
-        "fastfill with `pip install -v .`, which shows the build's errors"
+        f"the native kernels are missing ({why_missing('_cpu', error)}); install a C++17 compiler and {REINSTALL}"
     )
 
 # Process-wide rather than per thread, because autograd runs backward passes on threads of its own.

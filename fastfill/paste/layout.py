@@ -8,9 +8,9 @@ from typing import TypeVar
 import cv2
 import numpy as np
 
+from fastfill.data.boxes import Box, bounds
 from fastfill.data.plan import candidates, stream
 from fastfill.errors import InputError
-from fastfill.inpaint.passes import Box, bounds
 from fastfill.paste.blends import Patch
 from fastfill.paste.config import PasteConfig
 from fastfill.paste.sources import Background, Backgrounds, Cutout, Cutouts, Instance, resized

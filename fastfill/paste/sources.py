@@ -10,10 +10,10 @@ from typing import Generic, TypeVar
 import cv2
 import numpy as np
 
+from fastfill.data.boxes import Box, bounds
 from fastfill.data.datasets import UNREADABLE, read_reduced
 from fastfill.data.photos import read_photo
 from fastfill.errors import InputError
-from fastfill.inpaint.passes import Box, bounds
 from fastfill.paste.config import LONGEST_SIDE, PasteConfig
 from fastfill.paste.photos import Label, Photos
 

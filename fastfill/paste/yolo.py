@@ -7,8 +7,8 @@ from pathlib import Path
 import cv2
 import numpy as np
 
+from fastfill.data.boxes import Box
 from fastfill.errors import InputError, require
-from fastfill.inpaint.passes import Box
 
 NAME_FILES = ("data.yaml", "dataset.yaml", "classes.txt")
 

@@ -19,7 +19,7 @@ def native() -> Any:
     try:
         return importlib.import_module("fastfill._cuda")
     except ImportError as error:
-        fix = "reinstall with `FASTFILL_CUDA=1 pip install -v .`, which builds them even where it sees no GPU"
+        fix = f"set FASTFILL_CUDA=1, which builds them even where no GPU is seen, and {backend.REINSTALL}"
         raise ImportError(f"the CUDA kernels are missing ({backend.why_missing('_cuda', error)}); {fix}") from None
 
 
