@@ -42,8 +42,7 @@ the second in its convolutions, matrix products and pointwise kernels. Its reduc
 layers may still use AVX-512, which favours it."""
 JOBS = """Large is ten times the pixels (fill, edit) or the count (paste, evaluate). Python and HTTP have their models
 loaded, and the command line starts cold. Edit is `remove`, and over HTTP `auto`. Paste and evaluate have no HTTP
-route. Memory is the peak of the largest process. Scenes and photos differ in cost, so a count's ratio can be a
-little over ten."""
+route. Memory is the peak of the largest process."""
 
 
 def machine() -> Row:

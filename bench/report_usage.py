@@ -194,7 +194,7 @@ def _runtime() -> Any:
 
 
 def network_alone(masks: list[Path]) -> list[list[float]]:
-    """The seconds of each pass that each mask takes, on random inputs of the pass's shape."""
+    """The seconds of each pass that each mask takes, on random pixels under the pass's part of the hole."""
     import torch
 
     from fastfill.inpaint.passes import plan
@@ -202,9 +202,18 @@ def network_alone(masks: list[Path]) -> list[list[float]]:
     runtime, times = _runtime(), []
     for path in masks:
         times.append([])
-        for step in plan(np.asarray(Image.open(path)) > 0, runtime.config.size, runtime.config.multiple):
-            image, hole, noise = (torch.rand(1, channels, *step.shape) for channels in (3, 1, 2))
-            inputs = image, hole.round(), None, torch.randn(1, runtime.config.latent), noise
+        todo = np.asarray(Image.open(path)) > 0
+        for step in plan(todo, runtime.config.size, runtime.config.multiple):
+            image, noise = (torch.rand(1, channels, *step.shape) for channels in (3, 2))
+            hole = torch.from_numpy(todo[step.window.slices]).float()[None, None]
+            todo[step.core.slices] = False
+            inputs = (
+                image,
+                torch.nn.functional.adaptive_max_pool2d(hole, step.shape),
+                None,
+                torch.randn(1, runtime.config.latent),
+                noise,
+            )
             start = time.perf_counter()
             runtime(*inputs)
             times[-1].append(time.perf_counter() - start)

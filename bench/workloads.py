@@ -189,10 +189,13 @@ class Unguided(nn.Module):
 _network = lru_cache(None)(Unguided)
 
 
-def generator(preset: str, batch: int, height: int, width: int) -> Work:
+def generator(preset: str, batch: int, height: int, width: int, central: bool = False) -> Work:
+    """Unless `central`, the hole reaches all four sides, so that fastfill can leave out no work far from it."""
+
     def make() -> tuple[nn.Module, tuple[Tensor, ...]]:
         hole = torch.zeros(batch, 1, height, width)
         hole[:, :, 3 * height // 10 : 7 * height // 10, width // 5 : 4 * width // 5] = 1
+        hole[:, :, [0, -1], [0, -1]] = float(not central)
         drawn = torch.randn(batch, GENERATORS[preset].latent), torch.randn(batch, 2, height, width)
         return _network(preset), (torch.rand(batch, 3, height, width) * 2 - 1, hole, *drawn)
 
@@ -200,7 +203,8 @@ def generator(preset: str, batch: int, height: int, width: int) -> Work:
     scores = (pixels / 64) ** 2 * (preset == "gated")  # its attention compares every patch with every other
     size, memory = batch * (pixels + scores / 200), batch * (BYTES_PER_PIXEL[preset] * pixels + 64 * scores)
     runners = tuple(name for name in EVERY if name != "eager NCHW")  # which is the slower for every preset
-    return Work(f"{preset} {width}x{height} batch {batch}", make, runners, preset, size, memory=memory)
+    name = f"{preset} {width}x{height} batch {batch}" + ", central hole" * central
+    return Work(name, make, runners, preset, size, memory=memory)
 
 
 def generators(shrink: int = 1) -> list[Work]:
@@ -209,4 +213,6 @@ def generators(shrink: int = 1) -> list[Work]:
         itertools.product(BYTES_PER_PIXEL, (1, 8), SIZES),
         key=lambda cell: (cell[1:] != (1, SIZES[0]), cell[0] != "compact", cell[1] * cell[2][0] * cell[2][1]),
     )
-    return [generator(preset, batch, height // shrink, width // shrink) for preset, batch, (height, width) in cells]
+    works = [generator(preset, batch, height // shrink, width // shrink) for preset, batch, (height, width) in cells]
+    central = [generator(preset, 1, 512 // shrink, 512 // shrink, True) for preset in ("compact", "paper")]
+    return works[:3] + central + works[3:]

@@ -43,42 +43,38 @@ public:
           high_(Lanes::splat(e.clamp)) {}
 
     FF_BODY V operator()(V v, int y, int x) const {
-        V one[1] = {v};
-        return (*this)(one, y, x), one[0];
+        if (plain_) return activate(v * scale_ + bias_);
+        if (e_.map) v = v * lanes_.load(e_.map.at(n_, y, x, c_));
+        v = v * scale_ + bias_;
+        if (e_.noise) v = v + Lanes::splat(*e_.noise.at(n_, y, x));
+        if (e_.add) v = v + lanes_.load(e_.add.at(n_, y, x, c_));
+        v = activate(v);
+        return e_.skip ? v + lanes_.load(e_.skip.at(n_, y, x, c_)) : v;
     }
 
-    // In place on N pixels of a row from (y, x), which share the tests and the address arithmetic.
+    // The same in place on N pixels of a row from (y, x). They share the tests and the address arithmetic, which on a
+    // CPU cost more than the sums; a GPU has no registers to spare for it.
     template <int N>
     FF_BODY void operator()(V (&v)[N], int y, int x) const {
-        if (!plain_ && e_.map) {
-            const T* map = e_.map.at(n_, y, x, c_);
+        const auto each = [&](auto&& change) FF_INLINE {
             FF_UNROLL
-            for (int i = 0; i < N; ++i) v[i] = v[i] * lanes_.load(map + i * e_.map.sw);
-        }
-        FF_UNROLL
-        for (int i = 0; i < N; ++i) v[i] = v[i] * scale_ + bias_;
-        if (!plain_ && e_.noise) {
-            const float* noise = e_.noise.at(n_, y, x);
-            FF_UNROLL
-            for (int i = 0; i < N; ++i) v[i] = v[i] + Lanes::splat(noise[i * e_.noise.sw]);
-        }
-        if (!plain_) add(e_.add, v, y, x);
-        if (N == 1 || !e_.linear) {
-            FF_UNROLL
-            for (int i = 0; i < N; ++i) v[i] = activate(v[i]);
-        }
-        if (!plain_) add(e_.skip, v, y, x);
+            for (int i = 0; i < N; ++i) v[i] = change(v[i], i);
+        };
+        const auto term = [&](const View<T>& t) FF_INLINE {
+            return [first = t.at(n_, y, x, c_), step = t.sw, this](int i)
+                       FF_INLINE { return lanes_.load(first + i * step); };
+        };
+        if (!plain_ && e_.map) each([map = term(e_.map)](V u, int i) FF_INLINE { return u * map(i); });
+        each([&](V u, int) FF_INLINE { return u * scale_ + bias_; });
+        if (!plain_ && e_.noise)
+            each([noise = e_.noise.at(n_, y, x), this](V u, int i)
+                     FF_INLINE { return u + Lanes::splat(noise[i * e_.noise.sw]); });
+        if (!plain_ && e_.add) each([add = term(e_.add)](V u, int i) FF_INLINE { return u + add(i); });
+        if (!e_.linear) each([&](V u, int) FF_INLINE { return activate(u); });
+        if (!plain_ && e_.skip) each([skip = term(e_.skip)](V u, int i) FF_INLINE { return u + skip(i); });
     }
 
 private:
-    template <int N>
-    FF_BODY void add(const View<T>& term, V (&v)[N], int y, int x) const {
-        if (!term) return;
-        const T* first = term.at(n_, y, x, c_);
-        FF_UNROLL
-        for (int i = 0; i < N; ++i) v[i] = v[i] + lanes_.load(first + i * term.sw);
-    }
-
     FF_BODY V activate(V v) const {
         return Lanes::smaller(high_, Lanes::larger(low_, Lanes::larger(v * slope_, v) * gain_));
     }

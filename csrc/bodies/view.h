@@ -9,6 +9,8 @@
 #define FF_BODY inline __attribute__((always_inline))
 #endif
 
+#define FF_INLINE __attribute__((always_inline))  // for lambdas
+
 #if defined(__CUDA_ARCH__) || defined(__clang__)
 #define FF_UNROLL _Pragma("unroll")
 #elif defined(__CUDACC__)
@@ -36,10 +38,14 @@ struct View {
 };
 
 template <class I>
-FF_BODY constexpr I ceil_div(I a, int b) { return (a + b - 1) / b; }
+FF_BODY constexpr I ceil_div(I a, int b) {
+    return (a + b - 1) / b;
+}
 
 template <class I>
-FF_BODY constexpr I round_up(I a, int b) { return ceil_div(a, b) * b; }
+FF_BODY constexpr I round_up(I a, int b) {
+    return ceil_div(a, b) * b;
+}
 
 // The remainder that is never negative, and the quotient that goes with it.
 FF_BODY constexpr int modulo(int a, int b) { return (a % b + b) % b; }

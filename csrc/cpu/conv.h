@@ -1,122 +1,14 @@
-// Runs a method of convolution (see tiles.h) over blocks of tiles that fit the cache, and chooses the method.
+// Chooses the method of a convolution and of its weights' gradient.
 #pragma once
 
+#include "blocks.h"
+#include "blurred.h"
 #include "direct.h"
-#include "packing.h"
 #include "patches.h"
+#include "upfirdn.h"
 #include "winograd.h"
 
 namespace fastfill::ISA {
-
-// Sizes in floats, tuned on an Ice Lake Xeon (48 KB of L1, 1.25 MB of L2).
-constexpr i64 CACHED_WEIGHTS = 160 << 10;  // packed weights up to this size stay in L2 from block to block
-constexpr i64 LARGE_WEIGHTS = 2 << 20;     // past this they come from memory, and must serve more tiles each time
-constexpr i64 WINOGRAD_BLOCK = 64 << 10, DIRECT_BLOCK = 16 << 10;
-constexpr int TILES = 24;  // a multiple of the rows of every register block
-
-// The largest multiple of FEWEST_ROWS up to about `most` that cuts `tiles` into equal blocks, as many for each team.
-inline int even_block(i64 tiles, i64 most, int teams) {
-    const i64 blocks = round_up(ceil_div(tiles, int(most)), teams);
-    return int(round_up((tiles + blocks - 1) / blocks, FEWEST_ROWS));
-}
-
-// Odd multiples of a cache line spread a matrix's rows over the cache's sets.
-inline i64 spread(i64 floats) { return (floats + 15) / 32 * 32 + 16; }
-
-inline int threads_for(const Tiling& t) {
-    return threads_for(t.points * ((t.tiles() + 16) * t.depth * t.padded_width() / 16));
-}
-
-// Some of the results of each point, and the weights that make them.
-struct Panel {
-    const float* weights;
-    i64 per_matrix;
-    int depth, column, width;
-};
-
-// The first method gathers for all of them, so the others must read the leading channels of its input.
-template <class Method>
-void convolve_by(std::initializer_list<Method> methods) {
-    const Method& method = *methods.begin();
-    std::vector<std::shared_ptr<const WeightCache::Packed>> packed;
-    std::vector<Panel> panels;
-    int width = 0;
-    i64 weights = 0;
-    for (const Method& each : methods) {
-        const float* values = packed.emplace_back(packed_weights(each))->values.get();
-        for (int i = 0; i < each.panels(); ++i)
-            panels.push_back({values + i64(each.first_column(i)) * each.depth, each.weights_per_matrix(), each.depth,
-                              width + each.first_column(i), each.panel_width(i)});
-        width += each.padded_width(), weights += each.weights();
-    }
-    const int threads = threads_for(method), points = method.points, count = int(panels.size());
-    const int per_tile = std::max(round_up(method.depth, L), width);
-    const i64 tiles = method.tiles();
-
-    const i64 fitting = (points > 1 ? WINOGRAD_BLOCK : DIRECT_BLOCK) / (i64(points) * per_tile) / TILES;
-    const i64 most = TILES * std::max<i64>(fitting, points == 1 || weights > LARGE_WEIGHTS ? 2 : 1);
-    // With too few tiles for a block each, the threads share every block, and each reads only part of the weights.
-    const bool shared = threads > 1 && weights > CACHED_WEIGHTS && tiles < most * ranks(threads);
-    const int block = even_block(tiles, shared ? most * ranks(threads) : most, shared ? 1 : ranks(threads));
-    const i64 blocks = ceil_div(tiles, block), slot = spread(i64(block) * per_tile);
-
-    // A thread on its own writes each point's results over the values of the point before, which halves its cache use.
-    const i64 lead = shared ? points * slot : slot;
-    const Scratch memory(shared ? 1 : threads, lead + points * slot), scratch(threads, method.gather_scratch());
-    const auto weights_of = [&](int product) {
-        return panels[product % count].weights +
-               Method::matrix_of(product / count) * panels[product % count].per_matrix;
-    };
-    std::atomic<i64> tickets{0};
-    parallel(threads, [&](Team everyone) {
-        const Team team = shared ? everyone : Team{};
-        float* const base = memory[shared ? 0 : everyone.rank];
-        const Slots values{base + lead, L, slot, i64(block) * L}, results{base, width, slot, L};
-        const auto range = [&](i64 i) { return Range{std::min(i * block, tiles), std::min((i + 1) * block, tiles)}; };
-        const Range products = team.share({0, i64(points) * count});
-        for (i64 current = shared ? 0 : tickets++, next; current < blocks; current = next) {
-            // The last blocks are not claimed early, or one thread could take them all.
-            const bool early = shared || current + 2 * everyone.size < blocks;
-            next = shared ? current + 1 : early ? tickets++ : blocks;
-            const Range all = range(current), mine = team.share(all);
-            const int rows = int(all.size());
-            method.for_each_run(
-                mine, [&](Run run, i64 t) { method.gather(run, values.from(t - all.begin), scratch[everyone.rank]); });
-            team.wait();
-
-            Lookahead activations;
-            for (const Method& each : methods)
-                method.for_each_run(mine, [&](Run run, i64) { each.look_at_output(run, activations); });
-            method.for_each_run(team.share(range(next)), [&](Run run, i64) { method.look_at_input(run, activations); });
-            activations.divide(products.size() * ceil_div(rows, block_rows(panels[0].width)), method.depth);
-            for (int i = int(products.begin); i < products.end; ++i) {
-                const int point = i / count, following = i + 1 < products.end ? i + 1 : int(products.begin);
-                const Panel& panel = panels[i % count];
-                const Product product{values.at(0, point, 0),
-                                      weights_of(i),
-                                      results.at(0, point, panel.column),
-                                      values.vector,
-                                      0,
-                                      width,
-                                      panel.depth,
-                                      false};
-                const int groups = ceil_div(rows, block_rows(panel.width));
-                const i64 pace = std::min(ceil_div(4 * panels[following % count].width, groups), 64);
-                const char* ahead = reinterpret_cast<const char*>(weights_of(following)) - pace * panel.depth;
-                multiply<Order::BLOCKED>(product, rows, panel.width, [&] {
-                    return Prefetches{activations(), {ahead += pace * panel.depth, pace}};
-                });
-            }
-            team.wait();
-            Slots from = results;
-            for (const Method& each : methods) {
-                method.for_each_run(mine, [&](Run run, i64 t) { each.scatter(run, from.from(t - all.begin)); });
-                from.data += each.padded_width();
-            }
-            if (!early) next = tickets++;
-        }
-    });
-}
 
 // The packed weights' gradient is the product of what `gather` and `gather_gradient` give, summed over all tiles.
 template <class Method>
@@ -161,7 +53,7 @@ void weight_grad_by(const Method& method) {
                     x.at(0, point, 0), g.at(0, point, column), sums.at(0, point, column), x_row, g_row, width,
                     int(all.size()),   first > part.begin};
                 multiply<Order::TRANSPOSED>(product, depth, method.panel_width(int(i % panels)),
-                                            [&] { return Prefetches{activations(), {}}; });
+                                            [&] { return Prefetches{activations(), {}, {}}; });
             }
             team.wait();
         }
@@ -223,6 +115,20 @@ inline void convolve_pair(const Convolution& a, const Convolution& b) {
         if (nested && method.points > 1) return convolve_by({method, Method(b)});
         convolve(a), convolve(b);
     });
+}
+
+// `p` is the transposed convolution, with `out` and `epilogue` those of the filter that follows it.
+inline void upconvolve(const Convolution& p) {
+    if (!p.x.n) return;
+    const int k = p.geometry.k, h = p.out.h + k - 2, w = p.out.w + k - 2, c = p.out.c;
+    Convolution plain = p;
+    plain.out = {nullptr, p.out.n, c, h, w, i64(h) * w * c, 1, i64(w) * c, c}, plain.epilogue = {};
+    if (k == 3 && BlurredUp::pays(plain)) return convolve_blurred(plain, p.out, p.epilogue);
+    const Buffer memory = allocate(plain.out.size());
+    plain.out.data = memory.get();
+    convolve(plain);
+    static constexpr float taps[] = {0.125f, 0.375f, 0.375f, 0.125f};
+    upfirdn({plain.out, p.out, {taps, 4, 4, 0, 1, true, false, 4}, 1, 1, 1, 1, (5 - k) / 2, (5 - k) / 2, p.epilogue});
 }
 
 inline void weight_grad(const Convolution& p) {

@@ -12,6 +12,8 @@ namespace fastfill::ISA {
 
 class Direct : public Tiling {
 public:
+    using Packer = Direct;
+
     explicit Direct(const Convolution& p) : p_(p), taps_(p.geometry.k) {
         const Geometry& g = p.geometry;
         step_ = g.transposed ? 1 : g.stride, side_ = g.transposed ? g.stride : 1;
@@ -95,8 +97,8 @@ public:
     }
 
     void look_at_output(Run run, Lookahead& ahead) const {
-        ISA::look_at_output(p_, ahead, run.n, run.row * side_ - before_output_, run.column * side_ - before_output_,
-                            side_, run.count * side_);
+        ISA::look_at_output(p_.out, p_.epilogue, ahead, run.n, run.row * side_ - before_output_,
+                            run.column * side_ - before_output_, side_, run.count * side_);
     }
 
     void pack(float* packed) const {

@@ -15,12 +15,6 @@ FF_BODY Sample& sample(const Floats& image, int n, int y, int x) {
     return *reinterpret_cast<Sample*>(image.data + n * image.sn + y * image.sh + 4 * x);
 }
 
-template <class Work>
-void for_each_row(const Floats& image, Work&& work) {
-    for_each(i64(image.n) * image.h, threads_for(image.size()),
-             [&](i64 row, int) { work(int(row / image.h), int(row % image.h)); });
-}
-
 // A pixel of `upsample2d(coarse)`.
 FF_BODY Sample upsampled(const Floats& coarse, int n, int y, int x) {
     const int other_y = y / 2 + y % 2 * 2 - 1, other_x = x / 2 + x % 2 * 2 - 1;

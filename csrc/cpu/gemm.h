@@ -19,7 +19,7 @@ struct Prefetch {
 };
 
 struct Prefetches {
-    Prefetch activations, weights;
+    Prefetch activations, weights, values;  // the last takes a step for every four of depth
 };
 
 // c[r][j] = sum over k of a(r, k) * b[k][j].
@@ -59,8 +59,8 @@ __attribute__((noinline)) void multiply_block(const Product& p, const float* a, 
     };
     int left = p.depth;
     for (; BLOCKED && left >= L; left -= L, a += a_stride - L) {
-#pragma GCC unroll 4
-        for (int k = 0; k < L; ++k) step();
+#pragma GCC unroll 1
+        for (int k = 0; k < L; k += 4) step(), step(), ahead.values.step(), step(), step();
     }
     for (; left > 0; --left) step();
     const bool accumulate = !BLOCKED && p.accumulate;

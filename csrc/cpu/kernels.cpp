@@ -16,8 +16,9 @@
 namespace fastfill::ISA {
 
 const Kernels kernels = {
-    NAME(ISA), copy,     pointwise,     gate,        epilogue_grad, pixel_dot,  upfirdn, upfirdn_planes, demodulation,
-    linear,    convolve, convolve_pair, weight_grad, analyse,       synthesise, crop,    prefill,        composite,
+    NAME(ISA),   copy,           join,         pointwise, gate,     epilogue_grad, pixel_dot,
+    upfirdn,     upfirdn_planes, demodulation, linear,    convolve, convolve_pair, upconvolve,
+    weight_grad, analyse,        synthesise,   crop,      prefill,  composite,
 };
 
 }  // namespace fastfill::ISA

@@ -55,7 +55,8 @@ struct Composite {
 
 struct Kernels {
     const char* name;
-    void (*copy)(Floats from, Floats to);  // `from` has any strides
+    void (*copy)(Floats from, Floats to);          // `from` has any strides
+    void (*join)(Floats a, Floats b, Floats out);  // so have `a` and `b`; `out` is dense
     void (*pointwise)(Floats x, Floats out, const Epilogue<float>&);
     void (*gate)(Floats x, bool elu, Floats out);
     void (*epilogue_grad)(const EpilogueGrad&);
@@ -67,6 +68,7 @@ struct Kernels {
                    Floats out);  // matrices with dense rows
     void (*convolve)(const Convolution&);
     void (*convolve_pair)(const Convolution&, const Convolution&);  // of one geometry and size, without styles
+    void (*upconvolve)(const Convolution&);  // transposed with a stride of 2, then filtered into `out`
     void (*weight_grad)(const Convolution&);
     void (*analyse)(Floats x, float interior, Floats spectrum);
     void (*synthesise)(Floats spectrum, float interior, Floats x);

@@ -65,12 +65,7 @@ Result pixel_dot(Tensor a, Tensor b) {
 Result join(Tensor a, Tensor b) {
     const auto [n, c, h, w] = a.shape;
     Result out({n, c + b.shape[1], h, w}, Layout::PIXELS);
-    Floats part = out.view;
-    for (const Floats& source : {Call::strided("a", a), Call::strided("b", b.shaped("b", {n, b.shape[1], h, w}))}) {
-        part.c = source.c;
-        active.load()->copy(source, part);
-        part.data += source.c;
-    }
+    active.load()->join(Call::strided("a", a), Call::strided("b", b.shaped("b", {n, b.shape[1], h, w})), out.view);
     return out;
 }
 
@@ -150,6 +145,21 @@ Result convolve(Tensor x, Tensor weight, WeightCache* cache, Tensor centre, floa
         {call.pixels("x", x), call.operand("styles", styles, x.shape), w, out.view, g, weight_gain,
          call.epilogue(tail, shape), cache,
          centre ? Call::strided("centre", centre.shaped("centre", {filters, channels, 1, 1})) : Floats{}, centre_gain});
+    return out;
+}
+
+Result upconvolve(Tensor x, Tensor weight, WeightCache* cache, Tensor styles, float weight_gain,
+                  EpilogueArguments tail) {
+    Call call(*active);
+    const auto [n, c, h, w] = x.shape;
+    const i64 filters = weight.shape[0], k = weight.shape[2];
+    expect(cache && filters > 0 && k % 2, "weight needs a filter of an odd size, and a cache");
+    const Shape shape{n, filters, 2 * h, 2 * w};
+    const Geometry g = geometry({n, filters, 2 * h + k - 2, 2 * w + k - 2}, x.shape, k, 2, 1, 0, true);
+    Result out(shape, Layout::PIXELS);
+    call.kernels.upconvolve({call.pixels("x", x), call.operand("styles", styles, x.shape),
+                             Call::strided("weight", weight.shaped("weight", {filters, c, k, k})), out.view, g,
+                             weight_gain, call.epilogue(tail, shape), cache});
     return out;
 }
 
@@ -334,6 +344,7 @@ PYBIND11_MODULE(_cpu, m) {
     m.def("linear", Tape::noted(linear), unlocked);
     m.def("convolve", Tape::noted(convolve), unlocked);
     m.def("convolve_pair", Tape::noted(convolve_pair), unlocked);
+    m.def("upconvolve", Tape::noted(upconvolve), unlocked);
     m.def("weight_grad", Tape::noted(weight_grad), unlocked);
     m.def("analyse", Tape::noted(analyse), unlocked);
     m.def("synthesise", Tape::noted(synthesise), unlocked);

@@ -55,7 +55,7 @@ void pack(const Method& method, float* packed) {
             *p.weight.at(o, w.h / 2, w.w / 2, i) += *p.centre.at(o, 0, 0, i) * p.centre_gain;
         }
     p.weight_gain = 1;
-    Method(p).pack(packed);
+    typename Method::Packer(p).pack(packed);
 }
 
 template <class Method>

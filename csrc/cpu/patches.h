@@ -88,7 +88,9 @@ inline void convolve_patches(const Tiling& tiling, const Convolution& p, const f
                 blocks[tiling.panel_width(panel) / L - 1](
                     p, {n, y, x, std::min(x + span, p.out.w), tiling.first_column(panel),
                         weights + i64(tiling.first_column(panel)) * tiling.depth,
-                        ahead(p.x.at(n, y * k, x * k), k * p.x.sw, panel), ahead(p.out.at(n, y, x), p.out.sw, panel)});
+                        ahead(p.x.at(n, y * k, x * k), k * p.x.sw, panel),
+                        is_streamed(p.out) ? Prefetch{reinterpret_cast<const char*>(weights), 0}
+                                           : ahead(p.out.at(n, y, x), p.out.sw, panel)});
     });
 }
 

@@ -9,8 +9,7 @@ namespace fastfill::ISA {
 
 inline void pointwise(Floats x, Floats out, const Epilogue<float>& epilogue) {
     constexpr int RUN = 8;  // pixels that share one set-up of the epilogue
-    for_each(i64(x.n) * x.h, threads_for(x.size()), [=, e = epilogue](i64 row, int) {
-        const int n = int(row / x.h), y = int(row % x.h);
+    for_each_row(x, [=, e = epilogue](int n, int y) {
         for (int first = 0; first < x.w; first += RUN)
             for (int c = 0; c < x.c; c += L) {
                 const Lanes lanes(x.c - c);
@@ -22,8 +21,7 @@ inline void pointwise(Floats x, Floats out, const Epilogue<float>& epilogue) {
 }
 
 inline void gate(Floats x, bool elu, Floats out) {
-    for_each(i64(x.n) * x.h, threads_for(x.size()), [=](i64 row, int) {
-        const int n = int(row / x.h), y = int(row % x.h);
+    for_each_row(x, [=](int n, int y) {
         for (int i = 0; i < x.w; ++i)
             for (int c = 0; c < out.c; c += L) {
                 const Lanes lanes(out.c - c);

@@ -11,8 +11,6 @@
 
 #include "kernels.h"
 
-#define FF_INLINE __attribute__((always_inline))  // for lambdas
-
 namespace fastfill::ISA {
 
 #if defined(__AVX512F__)
@@ -31,6 +29,20 @@ typedef float Unaligned __attribute__((vector_size(4 * L), aligned(4)));
 
 FF_BODY Vec load(const float* p) { return *reinterpret_cast<const Unaligned*>(p); }
 FF_BODY void store(float* p, Vec v) { *reinterpret_cast<Unaligned*>(p) = v; }
+// A result of this many floats will have left the cache before it is read.
+constexpr i64 UNCACHED = 4 << 20;
+
+// An aligned store that does not first read what it replaces. It is slow unless a cache line is written at once.
+FF_BODY void stream(float* p, Vec v) {
+#if defined(__AVX512F__)
+    _mm512_stream_ps(p, v);
+#elif defined(__AVX2__)
+    _mm256_stream_ps(p, v);
+#else
+    store(p, v);
+#endif
+}
+
 FF_BODY Vec splat(float s) { return s - Vec{}; }
 
 // sum + a * b, in the sum's register and in the order written. Left to itself, GCC gathers each sum's steps from an

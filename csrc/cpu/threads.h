@@ -54,6 +54,9 @@ void parallel(int threads, Work&& work) {
     {
         [[maybe_unused]] const FlushSubnormals flush;
         work(Team{omp_get_thread_num(), omp_get_num_threads()});
+#if defined(__AVX2__)
+        _mm_sfence();  // for `stream`
+#endif
     }
 }
 
@@ -71,14 +74,22 @@ void for_each(i64 tasks, int threads, Work&& work) {
     });
 }
 
+// Calls work(n, y) for each row.
+template <class Work>
+void for_each_row(const Floats& image, Work&& work) {
+    for_each(i64(image.n) * image.h, threads_for(image.size()),
+             [&](i64 row, int) { work(int(row / image.h), int(row % image.h)); });
+}
+
 // A block of floats for each rank.
 class Scratch {
 public:
+    Scratch() = default;
     Scratch(int threads, i64 floats) : each_(round_up(floats, 16)), all_(allocate(each_ * ranks(threads))) {}
     float* operator[](int rank) const { return all_.get() + rank * each_; }
 
 private:
-    i64 each_;
+    i64 each_ = 0;
     Buffer all_;
 };
 

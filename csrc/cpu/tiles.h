@@ -7,6 +7,7 @@
 
 #include "gemm.h"
 #include "threads.h"
+#include "writer.h"
 
 namespace fastfill::ISA {
 
@@ -101,8 +102,10 @@ private:
 };
 
 // The output pixels from (y, x) on, and what the epilogue reads for them.
-inline void look_at_output(const Convolution& p, Lookahead& ahead, int n, int y, int x, int height, int width) {
-    for (const Floats* image : {&p.out, &p.epilogue.add, &p.epilogue.skip}) ahead.add(*image, n, y, x, height, width);
+inline void look_at_output(const Floats& out, const Epilogue<float>& epilogue, Lookahead& ahead, int n, int y, int x,
+                           int height, int width) {
+    if (!is_streamed(out)) ahead.add(out, n, y, x, height, width);
+    for (const Floats* term : {&epilogue.add, &epilogue.skip}) ahead.add(*term, n, y, x, height, width);
 }
 
 }  // namespace fastfill::ISA

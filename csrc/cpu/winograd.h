@@ -116,6 +116,8 @@ class Winograd : public Tiling {
     static constexpr bool UPWARD = OUT > S.step;
 
 public:
+    using Packer = Winograd;
+
     explicit Winograd(const Convolution& p) : p_(p) {
         const Geometry& g = p.geometry;
         const int d = g.dilation, padding = g.padding / d;
@@ -171,8 +173,8 @@ public:
 
     void look_at_output(Run run, Lookahead& ahead) const {
         if (p_.geometry.dilation > 1) return;
-        ISA::look_at_output(p_, ahead, run.n, run.row * OUT - before_output_, run.column * OUT - before_output_, OUT,
-                            run.count * OUT);
+        ISA::look_at_output(p_.out, p_.epilogue, ahead, run.n, run.row * OUT - before_output_,
+                            run.column * OUT - before_output_, OUT, run.count * OUT);
     }
 
     void pack(float* packed) const {
@@ -278,11 +280,14 @@ private:
                 if (spatial || !whole) source = staged[0][0], down = SIDE * L, across = L;
                 const Vec factor = scale && !spatial ? lanes.load(scale.at(run.n, 0, 0, c)) : splat(1);
                 float* target = to.at(t, 0, c);
+                // Stores that miss L1 wait for each other, so the lines of the next vector are fetched beforehand.
+                const i64 next = (c + L < image.c ? to.at(t, 0, c + L) : to.at(t + 1, 0, 0)) - target;
                 apply_twice<TRANSPOSE, true>(
                     matrix, [&](int y, int x) FF_INLINE { return lanes.load(source + y * down + x * across) * factor; },
                     [&](int, const Vec(&row)[P]) FF_INLINE {
                         FF_UNROLL
-                        for (int x = 0; x < P; ++x, target += to.point) store(target, row[x]);
+                        for (int x = 0; x < P; ++x, target += to.point)
+                            store(target, row[x]), __builtin_prefetch(target + next, 1);
                     });
             }
         }

@@ -5,11 +5,23 @@
 
 namespace fastfill::ISA {
 
+// Whether `out` is written past the cache, which takes vectors that are whole cache lines.
+FF_BODY bool is_streamed(const Floats& out) {
+    return L == 16 && out.sn * (out.n - 1) + out.sh * out.h >= UNCACHED &&
+           (out.c | out.sw | i64(out.data) / 4) % L == 0;
+}
+
 // For one vector of channels of one image.
 class Writer {
 public:
     FF_BODY Writer(const Floats& out, const Epilogue<float>& epilogue, int n, int c)
-        : out_(out), epilogue_(epilogue), n_(n), c_(c), lanes_(out.c - c), tail_(epilogue, lanes_, n, c) {}
+        : out_(out),
+          epilogue_(epilogue),
+          n_(n),
+          c_(c),
+          streamed_(is_streamed(out)),
+          lanes_(out.c - c),
+          tail_(epilogue, lanes_, n, c) {}
 
     // N pixels of a row from (y, x), all of which exist.
     template <int N>
@@ -17,8 +29,13 @@ public:
         tail_(v, y, x);
         float* target = out_.at(n_, y, x, c_);
         const i64 step = out_.sw;
-        FF_UNROLL
-        for (int i = 0; i < N; ++i, target += step) lanes_.store(target, v[i]);
+        if (streamed_) {
+            FF_UNROLL
+            for (int i = 0; i < N; ++i, target += step) stream(target, v[i]);
+        } else {
+            FF_UNROLL
+            for (int i = 0; i < N; ++i, target += step) lanes_.store(target, v[i]);
+        }
     }
 
     // Those of them that exist.
@@ -45,6 +62,7 @@ private:
     const Floats& out_;
     const Epilogue<float>& epilogue_;
     int n_, c_;
+    bool streamed_;
     Lanes lanes_;
     Tail<float, Lanes> tail_;
 };

@@ -90,20 +90,42 @@ def conv2d(
     if isinstance(demodulate, Tensor):
         whole = operand("demodulate", demodulate, x, (n, c, *(1, 1, *demodulate.shape[2:])[-2:]))
     if isinstance(demodulate, Tensor) or demodulate:
-        scale = demodulation_by(weight, x.new_ones(1, c, 1, 1) if whole is None else whole, weight_gain)
+        whole = weight.new_ones(1, c, 1, 1) if whole is None else whole
+        by = demodulation_by if whole.dtype == weight.dtype else demodulation_by.reference
+        scale = by(weight, whole, weight_gain)
     tail = epilogue.arguments(x, (n, o, *size), None, noise, bias, add, skip, act)[1:]
     if up == 2:
-        full = [2 * h + k - 2, 2 * w + k - 2]
-        # The scale is cheapest after the filter, but until it is applied the sums may not fit fp16.
-        early, scale = (scale, None) if x.dtype == torch.float16 else (None, scale)
-        x = convolve(x, weight.transpose(0, 1), styles, True, 2, 1, 0, full, weight_gain, early, *NO_EPILOGUE[1:])
-        return finish(upfirdn, x, binomial(x), _ONE, _ONE, [(5 - k) // 2] * 4, False, 4.0, scale, *tail)
+        return upconvolve(x, weight, styles, weight_gain, scale, *tail)
     if down == 2:
         # A 1x1 kernel reads every second filtered sample, so only those are computed.
         keep, stride = ((2, 2), 1) if k == 1 else (_ONE, 2)
         x = upfirdn(multiply(x, styles), binomial(x), _ONE, keep, [(k + 1) // 2] * 4, False, 1.0, *NO_EPILOGUE)
         styles, padding = None, 0
     return finish(convolve, x, weight, styles, False, stride, dilation, padding, size, weight_gain, scale, *tail)
+
+
+@primitive()
+def upconvolve(
+    x: Tensor,
+    weight: Tensor,
+    styles: Tensor | None,
+    weight_gain: float,
+    scale: Tensor | None,
+    noise: Tensor | None,
+    bias: Tensor | None,
+    add: Tensor | None,
+    skip: Tensor | None,
+    slope: float,
+    gain: float,
+    clamp: float,
+) -> Tensor:
+    """A transposed convolution, the filter and the epilogue. Without gradients, a CPU does them in one pass."""
+    k, tail = weight.shape[2], (noise, bias, add, skip, slope, gain, clamp)
+    full = [2 * side + k - 2 for side in x.shape[2:]]
+    # The scale is cheapest after the filter, but until it is applied the sums may not fit fp16.
+    early, scale = (scale, None) if x.dtype == torch.float16 else (None, scale)
+    x = convolve(x, weight.transpose(0, 1), styles, True, 2, 1, 0, full, weight_gain, early, *NO_EPILOGUE[1:])
+    return finish(upfirdn, x, binomial(x), _ONE, _ONE, [(5 - k) // 2] * 4, False, 4.0, scale, *tail)
 
 
 @primitive()

@@ -102,6 +102,11 @@ def convolve(x: Tensor, weight: Tensor, styles: Tensor | None, *rest: Any) -> Te
     return from_dlpack(native.convolve(*lent, *rest[:-8], _tail(rest[-8:])))
 
 
+def upconvolve(x: Tensor, weight: Tensor, styles: Tensor | None, weight_gain: float, *tail: Any) -> Tensor:
+    lent = _first(x), _lend(weight), _cache(weight), _lend(styles)
+    return from_dlpack(native.upconvolve(*lent, weight_gain, _tail(tail)))
+
+
 def convolve_centred(
     x: Tensor, weight: Tensor, weight_gain: float, centre: Tensor, centre_gain: float, bias: Tensor, *act: float
 ) -> Tensor:

@@ -99,6 +99,28 @@ def test_a_part_of_a_map_of_styles_is_demodulated_like_the_whole(device):
         ops.conv2d(x, weight, styles=styles, demodulate=styles[:, :2])
 
 
+@given(
+    shape=st.tuples(st.integers(1, 3), CHANNELS, CHANNELS, st.integers(21, 60), st.integers(1, 40)),
+    styles=st.booleans(),
+    act=ACTIVATIONS,
+    terms=TERMS,
+    threads=st.integers(1, 3),
+)
+def test_upsampling_of_images_tall_enough_for_slabs(device, shape, styles, act, terms, threads):
+    restart()
+    n, cin, cout, h, w = shape
+    tensors = {"x": random(n, cin, h, w), "weight": random(cout, cin, 3, 3)} | terms_for(terms, (n, cout, 2 * h, 2 * w))
+    tensors |= {"styles": random(n, cin, h, w)} if styles else {}
+    layer, before = partial(ops.conv2d, up=2, demodulate=True, act=act), torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        actual = layer(**{name: t.to(device) for name, t in tensors.items()})
+    finally:
+        torch.set_num_threads(before)
+    with ops.use_backend("reference"):
+        assert_near(actual, layer(**{name: t.double() for name, t in tensors.items()}))
+
+
 @pytest.mark.parametrize(("dilation", "padding"), [(2, 2), (3, 0), (4, 8), (5, 5)])
 def test_dilation_in_layers_wide_enough_for_winograd(device, dilation, padding):
     options = {"dilation": dilation, "padding": padding, "demodulate": True}
@@ -147,6 +169,16 @@ def test_every_kind_of_change_to_a_weight_is_noticed(device, k):
         with torch.no_grad():
             assert_near(ops.conv2d(x, layer.weight), layer(x).cpu())
             assert_near(ops.conv2d(x, layer.weight, weight_gain=2), 2 * layer(x).cpu())
+
+
+@pytest.mark.parametrize("width", [64, 65])
+@pytest.mark.parametrize(("k", "up"), [(1, 1), (3, 1), (3, 2)])
+def test_results_too_large_for_the_cache(device, width, k, up):
+    x, weight = random(1, 8, 260 // up, 262 // up), random(width, 8, k, k)
+    with ops.use_backend("reference"):
+        expected = ops.conv2d(x, weight, up=up, act=ops.LRELU)
+    actual = ops.conv2d(x.to(device), weight.to(device), up=up, act=ops.LRELU)
+    assert_near(ops.cat([actual, actual[:, :16]]), torch.cat([expected, expected[:, :16]], 1))
 
 
 def test_an_empty_batch(device):
