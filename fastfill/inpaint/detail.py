@@ -67,7 +67,7 @@ def restore_detail(
     Only its unknown pixels have meaning. `guide` holds a guide's planes, at the size of `source.weight`.
     """
     zoom, scale, extent = source.zoom, len(source.known) / len(rough), np.array(source.known.shape) // source.zoom
-    part = Box(core.x0 // zoom, core.y0 // zoom, -(-core.x1 // zoom), -(-core.y1 // zoom))
+    part = core.reduced(zoom)
     unknown, wanted = 1 - source.weight, np.zeros_like(source.weight)
     wanted[part.slices] = unknown[part.slices]
     inside = wanted[part.grown(1, wanted.shape).slices] > 0

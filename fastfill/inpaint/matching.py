@@ -59,8 +59,8 @@ class Matches:
         self._numbers[grid] = np.arange(len(self._cells))
         neighbours = self._number(self._cells[:, None] + _NEIGHBOURS)
         self._neighbours = np.where(neighbours < 0, self._numbers[grid][:, None], neighbours)
-        energy = np.square(donor).reshape(-1, donor.shape[2]) @ np.ones(donor.shape[2], np.float32)
-        energy = energy.reshape(penalty.shape) + penalty
+        # Not NumPy's matrix product, whose threads would spin on through the network's next pass.
+        energy = cv2.transform(np.square(donor), np.ones((1, donor.shape[2]))) + penalty
         self._norms = cv2.boxFilter(energy, -1, (PATCH, PATCH), anchor=(0, 0), normalize=False)
         self._leads = self.corners[:, None]
         (y0, x0), (y1, x1) = self.corners.min(0).tolist(), (self.corners.max(0) + PATCH).tolist()
