@@ -50,7 +50,7 @@ def test_holes_that_move_about_are_each_filled():
         image, hole = torch.randn(2, 3, 100, 70), torch.zeros(2, 1, 100, 70)
         hole[0, 0, y, x] = hole[1, 0, y // 2, x] = 1
         assert_near(runtime(image, hole, None, *drawn), network(image, hole, None, *drawn))
-    assert len(runtime._run._tapes) == 1
+    assert runtime._run._tapes.cache_info().currsize == 1
 
 
 def test_a_tape_tells_equal_inputs_apart_and_frees_what_is_spent():
@@ -96,7 +96,7 @@ def test_a_weight_that_moves_is_followed_and_threads_share_a_tape():
 
 def test_sizes_that_do_not_come_again_take_no_more_and_more_memory():
     taped = tapes.Taped(torch.neg)
-    for size in range(3 * tapes.MOST_SIZES):
+    for size in range(2 * tapes.MOST_TAPES):
         for _ in range(tapes.RECORDED_PASS):
             assert taped(torch.ones(size)).sum() == -size
-    assert len(taped._tapes) <= tapes.MOST_SIZES
+    assert taped._tapes.cache_info().currsize == tapes.MOST_TAPES

@@ -9,6 +9,7 @@ from typer import Option
 
 from fastfill.cli.console import say
 from fastfill.cli.fill import Device, Segmenter
+from fastfill.cli.startup import loading
 from fastfill.errors import InputError
 
 
@@ -34,8 +35,9 @@ def annotate(
     from rich.console import Console
     from rich.progress import track
 
-    from fastfill.cli.console import hush_transformers
-    from fastfill.inpaint import annotation
+    with loading():
+        from fastfill.cli.console import hush_transformers
+        from fastfill.inpaint import annotation
 
     hush_transformers()
     console = Console(stderr=True)

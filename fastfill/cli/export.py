@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from fastfill.cli.console import say
+from fastfill.cli.startup import loading
 from fastfill.errors import InputError, require
 
 SIDES = range(16, 4097)
@@ -56,8 +57,9 @@ def export(
     profiles = tuple(parse_size("--profile", text) for text in profile or ())
 
     require("onnx", "onnx")
-    from fastfill.deploy.building import BuildOptions
-    from fastfill.deploy.export import export_model
+    with loading():
+        from fastfill.deploy.building import BuildOptions
+        from fastfill.deploy.export import export_model
 
     half, build = (
         None if precision is None else precision is Precision.fp16,

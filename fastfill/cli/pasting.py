@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fastfill.cli.console import say
+from fastfill.cli.startup import loading
 from fastfill.cli.tuning import FOLDER, fine_tuned
 from fastfill.errors import InputError
 from fastfill.paste.config import PasteConfig
@@ -61,8 +62,9 @@ class Request:
             _summarise(output, output.finish(journals))
 
     def _open(self, device: str | None) -> "Output":
-        from fastfill.paste import PasteDataset
-        from fastfill.paste.output import Output
+        with loading():
+            from fastfill.paste import PasteDataset
+            from fastfill.paste.output import Output
 
         settings, inpaints = self.settings, "inpaint" in self.config.blend
         given = {name: settings[name] for name in (*SOURCES, "count", "photos", "model")}

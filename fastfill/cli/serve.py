@@ -9,6 +9,7 @@ import typer
 
 from fastfill.cli.console import hush_transformers, say
 from fastfill.cli.fill import Device, Model
+from fastfill.cli.startup import loading
 from fastfill.deploy.server.limits import Limits
 from fastfill.errors import require
 
@@ -36,10 +37,11 @@ def serve(
     for module in ("fastapi", "uvicorn", "python_multipart"):
         require(module, "serve")
     hush_transformers()
-    from fastfill.deploy.server.app import create_app, reserve, run
-    from fastfill.deploy.server.workers import apart
-    from fastfill.inpaint.editor import Editor
-    from fastfill.inpaint.runtime import choose_device
+    with loading():
+        from fastfill.deploy.server.app import create_app, reserve, run
+        from fastfill.deploy.server.workers import apart
+        from fastfill.inpaint.editor import Editor
+        from fastfill.inpaint.runtime import choose_device
 
     with reserve(host, port) as bound:
         address, port = bound.getsockname()[:2]

@@ -4,9 +4,9 @@ Every kernel flushes the interpreter out of the cache, so the layers' Python cos
 The extension's `Tape` notes the kernels by itself, and is told here of the few calls to PyTorch between them.
 """
 
-from collections import Counter
+import itertools
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from torch.utils.dlpack import from_dlpack, to_dlpack
 from fastfill.ops import backend
 
 RECORDED_PASS = 3  # recording costs about what three replays save
-MOST_SIZES = 64
+MOST_TAPES, MOST_COUNTED = 256, 4096  # of those used last; a folder of photos comes back to some hundred sizes
 
 _READ = object()  # stands for a tensor of the pass
 
@@ -111,22 +111,20 @@ class Taped:
 
     def __init__(self, network: Callable[..., Tensor]) -> None:
         self.network = network
-        self._passes: Counter[Any] = Counter()
-        self._tapes: dict[Any, Tape] = {}
+        self._passes = lru_cache(MOST_COUNTED)(lambda key: itertools.count(1))
+        self._tapes = lru_cache(MOST_TAPES)(lambda key: list[Tape]())
 
     def __call__(self, *inputs: Tensor | None, **settings: Hashable) -> Tensor:
         empty = any(t is not None and not t.numel() for t in inputs)
         if backend.cpu is None or backend.current() == "reference" or empty:
             return self.network(*inputs, **settings)
         key = *settings.items(), *(None if t is None else (t.shape, t.stride(), t.dtype) for t in inputs)
-        if (tape := self._tapes.get(key)) and tape.is_current():
-            return tape(*inputs)
-        if key not in self._passes and len(self._passes) >= MOST_SIZES:
-            self._passes.clear()
-            self._tapes.clear()
-        self._passes[key] += 1
-        if self._passes[key] < RECORDED_PASS:
+        if (count := next(self._passes(key))) < RECORDED_PASS:
+            return self.network(*inputs, **settings)
+        if (held := self._tapes(key)) and held[0].is_current():
+            return held[0](*inputs)
+        if count % RECORDED_PASS:  # its tape was dropped, and more sizes than fit must not mean a recording every time
             return self.network(*inputs, **settings)
         result = (tape := Tape()).record(partial(self.network, **settings), inputs)
-        self._tapes[key] = tape
+        held[:] = [tape]
         return result
