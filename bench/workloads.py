@@ -118,7 +118,7 @@ def convolution(shape: tuple[int, ...], k: int = 3, up: int = 1, down: int = 1, 
         return module, (image((n, cin, height, width)), torch.rand(n, cin) + 0.5)
 
     family = f"conv {k}x{k}" + " up" * (up > 1) + " down" * (down > 1) + " with backward" * backward
-    products = 1 if k == 1 else 2.25 if up == down else 6.25  # for each filter and pixel; see docs/architecture.md
+    products = 1 if k == 1 else 2.25 if up == down else 49 / 9  # for each filter and pixel; see docs/architecture.md
     flops = 2 * products * n * cin * cout * height * width / down**2 * (3 if backward else 1)
     runners = PYTORCH if backward else (*EVERY, "bare oneDNN") if family == "conv 3x3" else EVERY
     return Work(f"{family} {'x'.join(map(str, shape))}", make, runners, family, flops, backward, flops)

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from fastfill.inpaint import Inpainter, create, load
     from fastfill.inpaint.editor import Editor
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = ["Editor", "Guide", "Inpainter", "InputError", "create", "load", "ops", "read_guide"]
 
 _HOMES = {

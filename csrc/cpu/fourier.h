@@ -12,6 +12,11 @@ namespace fastfill::ISA {
 struct Complex {
     Vec re, im;
 
+    // GCC's own copy for AVX2 goes through the stack in halves, and the whole vector's load then stalls.
+    FF_BODY Complex(Vec real = Vec{}, Vec imaginary = Vec{}) : re(real), im(imaginary) {}
+    FF_BODY Complex(const Complex& z) : re(z.re), im(z.im) {}
+    FF_BODY Complex& operator=(const Complex& z) { return re = z.re, im = z.im, *this; }
+
     FF_BODY Complex operator+(Complex b) const { return {re + b.re, im + b.im}; }
     FF_BODY Complex operator-(Complex b) const { return {re - b.re, im - b.im}; }
     FF_BODY Complex operator*(float s) const { return {re * s, im * s}; }
@@ -114,13 +119,13 @@ struct Lines {
     // At at(line).
     template <class At>
     FF_BODY Vec load(At&& at) const {
-        return each([&](int line) FF_INLINE { return lanes.load(at(line) + c); });
+        return each([&](int line) FF_INLINE { return TWO ? lanes.load_low(at(line) + c) : lanes.load(at(line) + c); });
     }
 
     template <class At>
     FF_BODY void store(At&& at, Vec v) const {
-        lanes.store(at(first) + c, v);
-        if (TWO) lanes.store(at(second) + c, shuffle<Rotate<L / 2>>(v, v));
+        if (!TWO) return lanes.store(at(first) + c, v);
+        lanes.store_low(at(first) + c, v), lanes.store_low(at(second) + c, shuffle<Rotate<L / 2>>(v, v));
     }
 };
 

@@ -68,6 +68,13 @@ public:
     FF_BODY explicit Lanes(i64 left) : mask_(left >= L ? 0xffff : (1u << left) - 1) {}
     FF_BODY V load(const float* p) const { return _mm512_maskz_loadu_ps(mask_, p); }
     FF_BODY void store(float* p, V v) const { _mm512_mask_storeu_ps(p, mask_, v); }
+    // For half of the lanes or fewer. A full-width access would often span two cache lines, masked or not.
+    FF_BODY V load_low(const float* p) const {
+        return _mm512_castps256_ps512(_mm256_maskz_loadu_ps(__mmask8(mask_), p));
+    }
+    FF_BODY void store_low(float* p, V v) const {
+        _mm256_mask_storeu_ps(p, __mmask8(mask_), _mm512_maskz_extractf32x8_ps(0xff, v, 0));
+    }
     FF_BODY static V larger(V a, V b) { return _mm512_maskz_max_ps(0xffff, a, b); }
     FF_BODY static V smaller(V a, V b) { return _mm512_maskz_min_ps(0xffff, a, b); }
 
@@ -77,6 +84,8 @@ private:
     FF_BODY explicit Lanes(i64 left) : count_(int(std::min<i64>(left, L))) {}
     FF_BODY V load(const float* p) const { return __builtin_expect(count_ == L, 1) ? ISA::load(p) : load_some(p); }
     FF_BODY void store(float* p, V v) const { __builtin_expect(count_ == L, 1) ? ISA::store(p, v) : store_some(p, v); }
+    FF_BODY V load_low(const float* p) const { return load_some(p); }
+    FF_BODY void store_low(float* p, V v) const { store_some(p, v); }
 
 #if defined(__AVX2__)
     FF_BODY static V larger(V a, V b) { return _mm256_max_ps(a, b); }
@@ -99,6 +108,13 @@ private:
     int count_;
 #endif
 };
+
+// Calls work(Lanes(left)). Without masks in the instruction set, whole vectors get a copy of it that tests nothing.
+template <class Work>
+FF_BODY void with_lanes(int left, Work&& work) {
+    if (L < 16 && left >= L) return work(Lanes(L));
+    work(Lanes(left));
+}
 
 // e^x = 2^n e^r, with |r| under 0.35. Arguments are held within ±87, where the result is a normal number.
 FF_BODY Vec exponential(Vec x) {

@@ -51,22 +51,25 @@ void upfirdn_separable(const Upfirdn<float>& p) {
                                 FF_INLINE { return taps[0] * v[0] + taps[1] * v[1] + taps[2] * v[2] + taps[3] * v[3]; };
         for (int x = 0; x < p.out.w; x += W)
             for (int c = 0; c < p.out.c; c += L) {
-                const Lanes lanes(p.out.c - c);
-                Vec columns[H][(W - 1) * DOWN + 4], sums[H][W];
-                FF_UNROLL
-                for (int s = 0; s < (W - 1) * DOWN + 4; ++s) {
-                    const int column = x * DOWN - p.pad_x + s, first = s - 3;
-                    Vec v[READ] = {};
-                    if (__builtin_expect(inside(column, width), 1)) {
-                        FF_UNROLL
-                        for (int r = 0; r < READ; ++r) v[r] = lanes.load(rows[r] + column * step + c);
-                    }
+                Vec sums[H][W];
+                with_lanes(p.out.c - c, [&](Lanes lanes) FF_INLINE {
+                    Vec columns[H][(W - 1) * DOWN + 4];
                     FF_UNROLL
-                    for (int i = 0; i < H; ++i) {
-                        columns[i][s] = filter(down, v + i * DOWN);
-                        if (first >= 0 && first % DOWN == 0) sums[i][first / DOWN] = filter(across, columns[i] + first);
+                    for (int s = 0; s < (W - 1) * DOWN + 4; ++s) {
+                        const int column = x * DOWN - p.pad_x + s, first = s - 3;
+                        Vec v[READ] = {};
+                        if (__builtin_expect(inside(column, width), 1)) {
+                            FF_UNROLL
+                            for (int r = 0; r < READ; ++r) v[r] = lanes.load(rows[r] + column * step + c);
+                        }
+                        FF_UNROLL
+                        for (int i = 0; i < H; ++i) {
+                            columns[i][s] = filter(down, v + i * DOWN);
+                            if (first >= 0 && first % DOWN == 0)
+                                sums[i][first / DOWN] = filter(across, columns[i] + first);
+                        }
                     }
-                }
+                });
                 const Writer write(p.out, p.epilogue, n, c);
                 FF_UNROLL
                 for (int i = 0; i < H; ++i) write(sums[i], y + i, x);
