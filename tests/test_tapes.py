@@ -94,6 +94,16 @@ def test_a_weight_that_moves_is_followed_and_threads_share_a_tape():
             assert_near(y, torch.conv2d(x.sin(), weight[1:], padding=1))
 
 
+def test_a_tape_is_not_replayed_under_autocast():
+    def run(x):
+        return ops.bias_act((x @ x).float(), act=ops.RELU)
+
+    taped, x = tapes.Taped(run), torch.randn(1, 2, 40, 40)
+    for casting in [False] * (tapes.RECORDED_PASS + 1) + [True] * (tapes.RECORDED_PASS + 1) + [False]:
+        with torch.autocast("cpu", enabled=casting):
+            assert torch.equal(taped(x), run(x))
+
+
 def test_sizes_that_do_not_come_again_take_no_more_and_more_memory():
     taped = tapes.Taped(torch.neg)
     for size in range(2 * tapes.MOST_TAPES):

@@ -26,6 +26,8 @@ std::vector<const Kernels*> instruction_sets() {
 
 std::atomic<const Kernels*> active;
 
+using Cache = std::shared_ptr<WeightCache>;  // shared, because a tape may outlive the weight
+
 Result pointwise(Tensor x, EpilogueArguments tail) {
     Call call(*active);
     Result out(x.shape, Layout::PIXELS);
@@ -127,8 +129,8 @@ Geometry geometry(const Shape& fine, const Shape& coarse, i64 k, int stride, int
     return {int(k), stride, dilation, padding, transposed};
 }
 
-Result convolve(Tensor x, Tensor weight, WeightCache* cache, Tensor centre, float centre_gain, Tensor styles,
-                bool transposed, int stride, int dilation, int padding, std::array<int, 2> size, float weight_gain,
+Result convolve(Tensor x, Tensor weight, Cache cache, Tensor centre, float centre_gain, Tensor styles, bool transposed,
+                int stride, int dilation, int padding, std::array<int, 2> size, float weight_gain,
                 EpilogueArguments tail) {
     Call call(*active);
     const i64 k = weight.shape[2], filters = weight.shape[transposed], channels = x.shape[1];
@@ -143,13 +145,12 @@ Result convolve(Tensor x, Tensor weight, WeightCache* cache, Tensor centre, floa
     Result out(shape, Layout::PIXELS);
     call.kernels.convolve(
         {call.pixels("x", x), call.operand("styles", styles, x.shape), w, out.view, g, weight_gain,
-         call.epilogue(tail, shape), cache,
+         call.epilogue(tail, shape), cache.get(),
          centre ? Call::strided("centre", centre.shaped("centre", {filters, channels, 1, 1})) : Floats{}, centre_gain});
     return out;
 }
 
-Result upconvolve(Tensor x, Tensor weight, WeightCache* cache, Tensor styles, float weight_gain,
-                  EpilogueArguments tail) {
+Result upconvolve(Tensor x, Tensor weight, Cache cache, Tensor styles, float weight_gain, EpilogueArguments tail) {
     Call call(*active);
     const auto [n, c, h, w] = x.shape;
     const i64 filters = weight.shape[0], k = weight.shape[2];
@@ -159,12 +160,12 @@ Result upconvolve(Tensor x, Tensor weight, WeightCache* cache, Tensor styles, fl
     Result out(shape, Layout::PIXELS);
     call.kernels.upconvolve({call.pixels("x", x), call.operand("styles", styles, x.shape),
                              Call::strided("weight", weight.shaped("weight", {filters, c, k, k})), out.view, g,
-                             weight_gain, call.epilogue(tail, shape), cache});
+                             weight_gain, call.epilogue(tail, shape), cache.get()});
     return out;
 }
 
 // x, weight, its cache and gain, and the epilogue.
-using Branch = std::tuple<Tensor, Tensor, WeightCache*, float, EpilogueArguments>;
+using Branch = std::tuple<Tensor, Tensor, Cache, float, EpilogueArguments>;
 
 Result convolve_pair(Branch first, Branch second) {
     Call call(*active);
@@ -186,7 +187,7 @@ Result convolve_pair(Branch first, Branch second) {
                            geometry(x.shape, shape, k, 1, 1, int(k / 2), false),
                            gain,
                            call.epilogue(tail, shape),
-                           cache};
+                           cache.get()};
     };
     const Convolution a = next(first), b = next(second);
     call.kernels.convolve_pair(a, b);
@@ -322,7 +323,7 @@ PYBIND11_MODULE(_cpu, m) {
         throw py::value_error("this processor or build has no instruction set " + name);
     });
     m.def("packed_bytes", [] { return bytes_in_use(Lifetime::LONG); });
-    py::class_<WeightCache>(m, "WeightCache").def(py::init<>());
+    py::class_<WeightCache, Cache>(m, "WeightCache").def(py::init<>());
     py::class_<Tape>(m, "Tape")
         .def(py::init<std::vector<py::capsule>>())
         .def("__enter__", [](Tape& tape) { Tape::recording = &tape; })

@@ -32,7 +32,7 @@ void upfirdn_patches(const Upfirdn<float>& problem, const float* taps) {
 // stays in registers for as long as the filter across reaches it.
 template <int DOWN>
 void upfirdn_separable(const Upfirdn<float>& p) {
-    constexpr int H = REGISTERS / 8, W = 4, READ = (H - 1) * DOWN + 4;
+    constexpr int H = DOWN == 1 ? REGISTERS / 8 : 2, W = 4, READ = (H - 1) * DOWN + 4;
     const int bands = ceil_div(p.out.h, H);
     const std::vector<float> zeros((p.x.w - 1) * p.x.sw + p.x.c);
     for_each(i64(p.out.n) * bands, threads_for(p.x.size() + p.out.size()), [&](i64 task, int) {
@@ -51,6 +51,10 @@ void upfirdn_separable(const Upfirdn<float>& p) {
                                 FF_INLINE { return taps[0] * v[0] + taps[1] * v[1] + taps[2] * v[2] + taps[3] * v[3]; };
         for (int x = 0; x < p.out.w; x += W)
             for (int c = 0; c < p.out.c; c += L) {
+                // Halving mostly reads, and a wide patch's loads are too far apart for the hardware to foresee.
+                if (DOWN == 2 && p.out.c >= 64 && c % 16 == 0)
+                    for (int r = 2; r < READ; ++r)
+                        for (int s = 2; s < 2 * W + 2; ++s) __builtin_prefetch(rows[r] + (2 * (x + W) + s) * step + c);
                 Vec sums[H][W];
                 with_lanes(p.out.c - c, [&](Lanes lanes) FF_INLINE {
                     Vec columns[H][(W - 1) * DOWN + 4];

@@ -19,6 +19,8 @@ from fastfill.ops import backend
 RECORDED_PASS = 3  # recording costs about what three replays save
 MOST_TAPES, MOST_COUNTED = 256, 4096  # of those used last; a folder of photos comes back to some hundred sizes
 
+Form = tuple[torch.Size, tuple[int, ...], torch.dtype]
+
 _READ = object()  # stands for a tensor of the pass
 
 
@@ -34,15 +36,19 @@ def _mapped(change: Callable[[Any], Any], value: Any) -> Any:
     return type(value)(_mapped(change, each) for each in value) if type(value) in (tuple, list) else change(value)
 
 
+def _form(t: Tensor) -> Form:
+    return t.shape, t.stride(), t.dtype
+
+
 def _replay(
-    function: Callable[..., Any], template: Any, names: list[str], strides: list[tuple[int, ...]], read: list[Any]
+    function: Callable[..., Any], template: Any, names: list[str], forms: list[Form], read: list[Any]
 ) -> list[Any]:
     lent = map(from_dlpack, read)
     args, named = _mapped(lambda value: next(lent) if value is _READ else value, template)
     made = _tensors(function(*args, **dict(zip(names, named, strict=True))))
     # Later steps rely on the layout, which PyTorch may choose by strides of no meaning, those of dimensions of one.
-    pairs = zip(made, strides, strict=False)
-    return [to_dlpack(t if t.stride() == s else t.new_empty_strided(t.shape, s).copy_(t)) for t, s in pairs]
+    pairs = zip(made, forms, strict=False)
+    return [to_dlpack(t if _form(t) == f else torch.empty_strided(f[0], f[1], dtype=f[2]).copy_(t)) for t, f in pairs]
 
 
 class _Recorder(TorchFunctionMode):
@@ -64,7 +70,7 @@ class _Recorder(TorchFunctionMode):
         if self.calls.steps() == steps and (writes or not is_view):
             made = [] if writes else made
             template = _mapped(lambda v: _READ if isinstance(v, Tensor) and id(v) not in weights else v, values)
-            replay = partial(_replay, func, template, list(kwargs), [t.stride() for t in made])
+            replay = partial(_replay, func, template, list(kwargs), list(map(_form, made)))
             self.calls.add_function(replay, _lend([t for t in given if id(t) not in weights]), _lend(made))
         return result
 
@@ -116,9 +122,9 @@ class Taped:
 
     def __call__(self, *inputs: Tensor | None, **settings: Hashable) -> Tensor:
         empty = any(t is not None and not t.numel() for t in inputs)
-        if backend.cpu is None or backend.current() == "reference" or empty:
+        if backend.cpu is None or backend.current() == "reference" or torch.is_autocast_enabled("cpu") or empty:
             return self.network(*inputs, **settings)
-        key = *settings.items(), *(None if t is None else (t.shape, t.stride(), t.dtype) for t in inputs)
+        key = *settings.items(), *(None if t is None else _form(t) for t in inputs)
         if (count := next(self._passes(key))) < RECORDED_PASS:
             return self.network(*inputs, **settings)
         if (held := self._tapes(key)) and held[0].is_current():
