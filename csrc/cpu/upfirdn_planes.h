@@ -110,25 +110,40 @@ private:
         const int rows = std::min(floor_div(top + int(factors.down.size()) - 1, up) + 1, p_.x.h) - first;
         const int end = int(std::min<i64>(p_.x.w, first_ + pitch()));
         const i64 stride = p_.x.sh;
-        for (int x = std::max(first_, 0); x < end; x += 2 * L) {
-            const Lanes left(end - x), right(std::max(end - x - L, 1));
-            const int second = x + L < end ? L : 0;
-            const float *source = plane + first * stride + x, *tap = factors.down.data() + first * up - top;
-            Vec a{}, b{};
-            for (int r = 0; r < rows; ++r, source += stride, tap += up)
-                a += *tap * left.load(source), b += *tap * right.load(source + second);
-            __builtin_prefetch(source + stride), __builtin_prefetch(source + stride + L);
-            if (!second) b = Vec{};
+        const float *const source = plane + first * stride, *const taps = factors.down.data() + first * up - top;
+        const float* const later = source + (rows + 1) * stride;
+        const int origin = first_, strand = strand_;
+        const auto put = [&](int x, Vec a, Vec b) FF_INLINE {
+            __builtin_prefetch(later + x), __builtin_prefetch(later + x + L);
+            const unsigned at = x - origin;
             if (down == 1) {
-                store(strands + x - first_, a);
-                if (second) store(strands + x - first_ + L, b);
+                store(strands + at, a);
+                if (x + L < end) store(strands + at + L, b);
             } else if (down == 2) {
-                store(strands + (x - first_) / 2, shuffle<Unzip<0>>(a, b));
-                store(strands + (x - first_) / 2 + strand_, shuffle<Unzip<1>>(a, b));
+                store(strands + at / 2, shuffle<Unzip<0>>(a, b));
+                store(strands + at / 2 + strand, shuffle<Unzip<1>>(a, b));
             } else {
                 const Vec both[2] = {a, b};
-                for (int i = 0; i < std::min(2 * L, end - x); ++i) strands[place(x + i - first_)] = both[i / L][i % L];
+                for (int i = 0; i < std::min(2 * L, end - x); ++i) strands[place(at + i)] = both[i / L][i % L];
             }
+        };
+        int x = std::max(origin, 0);
+        if (rows == 4) {  // the usual filter, with its taps in registers
+            const Vec four[] = {splat(taps[0]), splat(taps[up]), splat(taps[2 * up]), splat(taps[3 * up])};
+            const auto column = [&](const float* p) FF_INLINE {
+                const Vec v[] = {load(p), load(p + stride), load(p + 2 * stride), load(p + 3 * stride)};
+                return filter_four(four, v);
+            };
+            for (; x + 2 * L <= end; x += 2 * L) put(x, column(source + x), column(source + x + L));
+        }
+        for (; x < end; x += 2 * L) {
+            const Lanes left(end - x), right(std::max(end - x - L, 1));
+            const int second = x + L < end ? L : 0;
+            Vec a{}, b{};
+            const float *row = source + x, *tap = taps;
+            for (int r = 0; r < rows; ++r, row += stride, tap += up)
+                a += *tap * left.load(row), b += *tap * right.load(row + second);
+            put(x, a, second ? b : Vec{});
         }
     }
 
