@@ -33,7 +33,7 @@ CONVOLUTIONS = [
 ]
 RESAMPLING = {"up": (2, 1, [2, 1, 2, 1]), "down": (1, 2, 1), "blur": (1, 1, 1)}
 SIZES = [(512, 512), (256, 256), (389, 517), (1024, 1024)]
-BYTES_PER_PIXEL = {"compact": 3_000, "paper": 8_000, "gated": 8_000}  # with every runner loaded; errs on the high side
+BYTES_PER_PIXEL = {"compact": 5_000, "paper": 14_000, "gated": 14_000}  # with every runner loaded; most is the peers'
 
 
 @dataclass(frozen=True)
