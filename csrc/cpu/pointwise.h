@@ -4,12 +4,20 @@
 #include <cmath>
 
 #include "threads.h"
+#include "writer.h"
 
 namespace fastfill::ISA {
 
 inline void pointwise(Floats x, Floats out, const Epilogue<float>& epilogue) {
     constexpr int RUN = 8;  // pixels that share one set-up of the epilogue
+    const bool streams = suits_streaming(out);
     for_each_row(x, [=, e = epilogue](int n, int y) {
+        if (streams) {  // in the order of memory, so that each cache line is written at once
+            for (int i = 0; i < x.w; ++i)
+                for (int c = 0; c < x.c; c += L)
+                    stream(out.at(n, y, i, c), Tail<float, Lanes>(e, Lanes(L), n, c)(load(x.at(n, y, i, c)), y, i));
+            return;
+        }
         for (int first = 0; first < x.w; first += RUN)
             for (int c = 0; c < x.c; c += L) {
                 const Lanes lanes(x.c - c);

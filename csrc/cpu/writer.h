@@ -5,11 +5,13 @@
 
 namespace fastfill::ISA {
 
-// Whether `out` is written past the cache, which takes vectors that are whole cache lines.
-FF_BODY bool is_streamed(const Floats& out) {
-    return L == 16 && out.sn * (out.n - 1) + out.sh * out.h >= UNCACHED &&
-           (out.c | out.sw | i64(out.data) / 4) % L == 0;
+// Whether `out` is too large for the cache, and in aligned vectors.
+FF_BODY bool suits_streaming(const Floats& out) {
+    return out.sn * (out.n - 1) + out.sh * out.h >= UNCACHED && (out.c | out.sw | i64(out.data) / 4) % L == 0;
 }
+
+// Whether a `Writer` writes past the cache, which takes vectors that are whole cache lines.
+FF_BODY bool is_streamed(const Floats& out) { return L == 16 && suits_streaming(out); }
 
 // For one vector of channels of one image.
 class Writer {

@@ -17,6 +17,14 @@ def test_bias_act_matches_the_reference(device, shape, scale, act, terms, layout
     assert_matches(partial(ops.bias_act, act=act), tensors, device, layout)
 
 
+def test_bias_act_of_an_image_too_large_for_the_cache(device):
+    restart()
+    x, skip = random(2, 2, 48, 211, 209).to(device)
+    bias = random(48).to(device)
+    expected = skip + 2**0.5 * torch.nn.functional.leaky_relu(x + bias[:, None, None], 0.2)
+    assert_near(ops.bias_act(x, bias, act=ops.LRELU, skip=skip), expected.cpu())
+
+
 @given(shape=SHAPES, elu=st.booleans(), spread=st.sampled_from([1, 30, 1e30]))
 def test_the_gate_follows_its_formula(device, shape, elu, spread):
     restart()
