@@ -57,11 +57,13 @@ def _clipped(boxes: Tensor, x: Tensor, size: int) -> Tensor:
 
 
 def _reflect(x: Tensor, dim: int, margin: int) -> Tensor:
-    """Reflection padding, by any margin."""
-    period = max(2 * x.shape[dim] - 2, 1)
-    first = -margin % period  # never negative, because Inductor's GPU code takes the remainder as C does
-    index = torch.arange(first, first + x.shape[dim] + 2 * margin, device=x.device) % period
-    return x.index_select(dim, torch.minimum(index, period - index))
+    """Reflection padding, by any margin. Not by `index_select`, whose gradient Inductor gets wrong in `crop`."""
+    last = x.shape[dim] - 1
+    if not last:
+        return torch.cat([x] * (2 * margin + 1), dim)
+    step = min(margin, last)
+    y = torch.cat([x.narrow(dim, 1, step).flip(dim), x, x.narrow(dim, last - step, step).flip(dim)], dim)
+    return y if step == margin else _reflect(y, dim, margin - step)
 
 
 def _sample(x: Tensor, dim: int, position: Tensor) -> Tensor:

@@ -65,3 +65,15 @@ def test_labels_take_the_nearest_pixel(device, backend, shape, size, dtype, layo
             [a + (2 * j + 1) * (b - a) // (2 * size) for j in range(size)] for a, b in ((y0, y1), (x0, x1))
         )
         assert torch.equal(patch, image[:, rows][:, :, columns])
+
+
+def test_the_reference_keeps_its_gradient_under_inductor():
+    restart()
+    x, boxes = random(2, 3, 128, 128).requires_grad_(), torch.tensor([[12.0, 25, 51, 115], [0, 0, 128, 128]])
+
+    def loss(x):
+        return ops.crop_resize(x, boxes, 56).square().sum()
+
+    with ops.use_backend("reference"):
+        actual, expected = (torch.autograd.grad(f(x), x)[0] for f in (torch.compile(loss), loss))
+    assert_near(actual, expected)
