@@ -11,9 +11,10 @@ from fill_helpers import box, noise
 from PIL import ExifTags, Image, ImageCms, ImageOps, IptcImagePlugin, JpegImagePlugin, PngImagePlugin
 from scipy import ndimage
 
+from fastfill.cli.startup import own_pixel_limit
 from fastfill.data.encoding import encode
 from fastfill.data.holes import grow_hole, read_hole
-from fastfill.data.photos import own_pixel_limit, read_photo
+from fastfill.data.photos import read_photo
 from fastfill.errors import InputError
 
 PROFILE = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()

@@ -15,6 +15,7 @@ from fastfill.cli.latency import latency
 from fastfill.cli.paste import paste
 from fastfill.cli.paste_static import paste_static
 from fastfill.cli.serve import serve
+from fastfill.cli.startup import own_pixel_limit
 from fastfill.cli.train import train
 from fastfill.errors import InputError
 
@@ -35,8 +36,6 @@ app.command()(doctor)
 @app.callback()
 def root(context: typer.Context) -> None:
     """Train, run and deploy guided image inpainting."""
-    from fastfill.data.photos import own_pixel_limit
-
     context.with_resource(own_pixel_limit())
 
 

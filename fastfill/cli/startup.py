@@ -1,10 +1,22 @@
-"""Starting quickly."""
+"""Process-wide settings that a command makes as it starts."""
 
 import atexit
 import gc
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+
+@contextmanager
+def own_pixel_limit() -> Iterator[None]:
+    """Let `data.photos.MAX_PIXELS` stand in for Pillow's lower limit."""
+    from PIL import Image
+
+    before, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
+    try:
+        yield
+    finally:
+        Image.MAX_IMAGE_PIXELS = before
 
 
 @contextmanager

@@ -108,7 +108,7 @@ class Photo:
 
 
 def read_photo(path: str | os.PathLike[str], formats: Sequence[str] = FORMATS) -> Photo:
-    """Read a file. One over `MAX_PIXELS` is refused from its header; see also `own_pixel_limit`."""
+    """Read a file. One over `MAX_PIXELS` is refused from its header, as is one over Pillow's own limit."""
     with Path(path).open("rb") as file:
         return decode_photo(file, str(path), formats)
 
@@ -128,16 +128,6 @@ def stored_size(file: BinaryIO, name: str, formats: Sequence[str] = FORMATS) -> 
 def check_size(width: int, height: int) -> None:
     if not 0 < width * height <= MAX_PIXELS:
         raise InputError(f"{width}x{height} pixels is outside the limit of 1 pixel to {MAX_PIXELS // 10**6} megapixels")
-
-
-@contextmanager
-def own_pixel_limit() -> Iterator[None]:
-    """Let `MAX_PIXELS` stand in for Pillow's lower limit. That one is process-wide, so this is for programs to call."""
-    before, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
-    try:
-        yield
-    finally:
-        Image.MAX_IMAGE_PIXELS = before
 
 
 @contextmanager
