@@ -162,7 +162,7 @@ def test_without_inception_no_other_network_stands_in(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch_fidelity", None)
     for score in SetScores("inception-2015-12-05", 5000, "cpu")(5000, [], []):
         assert score["value"] is None
-        assert "torch_fidelity is not installed" in score["reason"] and "pip install" in score["reason"]
+        assert "torch_fidelity is not installed; for the fid extra run: pip install" in score["reason"]
 
 
 @pytest.mark.parametrize(
