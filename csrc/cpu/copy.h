@@ -2,6 +2,7 @@
 #pragma once
 
 #include "threads.h"
+#include "writer.h"
 
 namespace fastfill::ISA {
 
@@ -46,7 +47,7 @@ inline void copy(Floats from, Floats to) {
 inline void join(Floats a, Floats b, Floats out) {
     Floats first = out, second = out;
     first.c = a.c, second.c = b.c, second.data += a.c;
-    const bool streams = out.size() >= UNCACHED && a.sc == 1 && b.sc == 1 && a.c % L == 0 && b.c % L == 0;
+    const bool streams = suits_streaming(out) && a.sc == 1 && b.sc == 1 && a.c % L == 0;
     for_each_row(out, [=](int n, int y) {
         if (!streams) return copy_row(a, first, n, y), copy_row(b, second, n, y);
         float* target = out.at(n, y, 0);
