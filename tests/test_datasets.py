@@ -195,11 +195,11 @@ def test_a_label_png_is_held_to_the_pixel_limit(tmp_path, monkeypatch):
 
 def test_what_a_folder_cannot_use_is_pointed_out(tmp_path, caplog):
     write_instance(tmp_path / "boxes", [])
-    (tmp_path / "IMG_1.HEIC").touch()
+    (tmp_path / "IMG_1.DNG").touch()
     dataset = Dataset.open(tmp_path)
     assert (len(dataset), dataset.has_labels) == (1, False)
     assert "boxes only" in caplog.text
-    assert "1 .heic files" in caplog.text
+    assert "1 .dng files" in caplog.text
 
 
 def test_the_official_layout_and_a_given_photo_folder(tmp_path):

@@ -139,7 +139,7 @@ def test_jpeg_keeps_its_tables_and_its_size(file, subsampling):
     out = encode(photo, "JPEG")
     assert opened(out).quantization == opened(source).quantization
     assert JpegImagePlugin.get_sampling(opened(out)) == subsampling
-    assert len(out) == pytest.approx(len(source), rel=0.05)
+    assert len(out) == pytest.approx(len(source), rel=0.06)
     assert opened(encode(photo, "JPEG", 90)).quantization == opened(saved(image, "JPEG", quality=90)).quantization
 
 

@@ -6,7 +6,6 @@ import hashlib
 import json
 import logging
 import os
-import struct
 from array import array
 from bisect import bisect_right
 from collections import Counter
@@ -18,19 +17,22 @@ from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import Image, JpegImagePlugin, UnidentifiedImageError
 
 from fastfill.data import coco
-from fastfill.data.metadata import read_exif
-from fastfill.data.photos import check_size, upright
+from fastfill.data.orientation import Orientation
+from fastfill.data.photos import DECODER_ERRORS, check_size
 from fastfill.errors import InputError
 
 log = logging.getLogger(__name__)
 
-SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".avif", ".ppm", ".pgm", ".pbm")
-FOREIGN = (".heic", ".heif", ".jxl", ".dng", ".cr2", ".cr3", ".nef", ".arw")  # photos that Pillow cannot decode
+SUFFIXES = (
+    ".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".heic", ".heif", ".hif", ".avif",
+    ".ppm", ".pgm", ".pbm",
+)  # fmt: skip
+FOREIGN = (".jxl", ".jp2", ".dng", ".cr2", ".cr3", ".nef", ".arw")  # photos that fastfill does not decode
 ANNOTATIONS = ("panoptic.json", "instances.json", "annotations.json", "_annotations.coco.json")  # the first one wins
-UNREADABLE = (OSError, EOFError, ValueError, SyntaxError, LookupError, TypeError, OverflowError, struct.error)
+UNREADABLE = DECODER_ERRORS
 
 PathLike = str | os.PathLike[str]
 
@@ -165,17 +167,18 @@ def read_reduced(path: Path, reduction: Callable[[int, int], int]) -> tuple[np.n
             raise InputError(str(error)) from error
         check_size(*image.size)
         (width, height), factor = image.size, reduction(image.height, image.width)
-        drafted = factor > 1 and image.draft(None, (width // factor, height // factor))
+        jpeg = isinstance(image, JpegImagePlugin.JpegImageFile)  # a HEIC would give its thumbnail for a draft
+        drafted = jpeg and factor > 1 and image.draft(None, (width // factor, height // factor))
         image.load()
         rgb = image
         if rgb.mode.startswith("I"):  # Pillow would clip 16-bit grey
             rgb = Image.fromarray((np.asarray(rgb) >> 8).astype(np.uint8))
         if rgb.mode != "RGB":
             rgb = rgb.convert("RGBA").convert("RGB")
-        pixels = upright(np.array(rgb), image)
+        orientation = Orientation.of(image)
+        pixels = orientation.upright(np.array(rgb))
         if drafted:
-            turned = read_exif(image).get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-            return pixels, (width, height) if turned else (height, width)
+            return pixels, (width, height) if orientation.transpose else (height, width)
     return np.array(Image.fromarray(pixels).reduce(factor)) if factor > 1 else pixels, pixels.shape[:2]
 
 

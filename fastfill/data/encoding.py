@@ -11,20 +11,22 @@ from typing import Any
 import numpy as np
 from PIL import ExifTags, Image, PngImagePlugin
 
+from fastfill.data import heif, tiff
 from fastfill.data.metadata import COLOUR_KEYS, IPTC_RESOURCE
 from fastfill.data.photos import SUFFIXES, Photo
 from fastfill.errors import InputError
 from fastfill.files import atomic
 
 Tag = ExifTags.Base
-LONGEST_SIDE = {"JPEG": 65500, "WEBP": 16383}
+LONGEST_SIDE = {"JPEG": 65500, "WEBP": 16383, "HEIF": 16384, "AVIF": 32768}
+LOSSY = ("JPEG", "WEBP", "HEIF", "AVIF")
 JPEG_SEGMENT = 65500  # bytes of metadata in one piece
 NEW_JPEG = {"quality": 95, "subsampling": 0}
 
 
 def format_of(path: Path) -> str:
     if path.suffix.lower() not in SUFFIXES:
-        raise InputError(f"{path}: the name must end in .jpg, .png, .webp or .tif")
+        raise InputError(f"{path}: the name must end in .jpg, .png, .webp, .tif, .heic or .avif")
     return SUFFIXES[path.suffix.lower()]
 
 
@@ -34,9 +36,14 @@ def check_writable(photo: Photo, format: str, quality: int | None = None) -> Non
         raise InputError(f"only a {format} is saved as {format}; choose JPEG, PNG, WebP or TIFF")
     if format in ("JPEG", "BMP") and photo.alpha is not None and photo.alpha.min() < photo.white:
         raise InputError(f"{format} cannot hold this photo's transparency; choose PNG, WebP or TIFF")
+    if format != "TIFF" and photo.extra is not None and (photo.extra != photo.extra[0, 0]).any():
+        raise InputError(f"{format} cannot hold this photo's extra channels; choose TIFF")
+    tagged = "cicp" in photo.info and "icc_profile" not in photo.info and not heif.is_srgb(photo.info["cicp"])
+    if tagged and format not in ("PNG", "HEIF", "AVIF"):
+        raise InputError(f"{format} cannot hold this photo's HDR or wide-gamut colour tag; choose PNG, HEIC or AVIF")
     if format in LONGEST_SIDE and max(photo.pixels.shape) > LONGEST_SIDE[format]:
         raise InputError(f"{format} holds at most {LONGEST_SIDE[format]} pixels a side; choose PNG or TIFF")
-    if quality is not None and format not in ("JPEG", "WEBP"):
+    if quality is not None and format not in LOSSY:
         raise InputError(f"{format} is lossless and has no quality to set; choose JPEG or WebP")
 
 
@@ -58,6 +65,8 @@ def encode(photo: Photo, format: str, quality: int | None = None) -> bytes:
         return _jpeg(photo, quality)
     if format == "WEBP":
         return _webp(photo, quality)
+    if format in ("HEIF", "AVIF"):
+        return _heif(photo, format, quality)
     if format == "PNG":
         return _png(photo)
     if format == "TIFF":
@@ -93,10 +102,7 @@ def _to_srgb(photo: Photo) -> Photo:
 
 def _jpeg(photo: Photo, quality: int | None) -> bytes:
     opaque = replace(photo, pixels=photo.colour, mode=photo.mode.removesuffix("A"), indexed=None).eight_bit()
-    options: dict[str, Any] = dict(photo.lossy if photo.lossy and photo.format == "JPEG" else NEW_JPEG)
-    if quality is not None:
-        options |= {"quality": quality, "qtables": None}
-    options |= _pick(photo, "icc_profile", "dpi", "exif", "xmp", "comment")
+    options = _pick(photo, "icc_profile", "dpi", "exif", "xmp", "comment")
     if iptc := photo.info.get("photoshop", {}).get(IPTC_RESOURCE):
         resource = struct.pack(">4sHHI", b"8BIM", IPTC_RESOURCE, 0, len(iptc)) + iptc + bytes(len(iptc) % 2)
         options["extra"] = b"Photoshop 3.0\0" + resource
@@ -105,7 +111,10 @@ def _jpeg(photo: Photo, quality: int | None) -> bytes:
             raise InputError("this photo's metadata is too long for JPEG; choose PNG or TIFF")
     if iptc:
         options["extra"] = struct.pack(">HH", 0xFFED, len(options["extra"]) + 2) + options["extra"]
-    return _save(opaque.to_pil(), "JPEG", options)
+    if quality is None and photo.jpeg and photo.jpeg.pixels.shape == opaque.pixels.shape:
+        return photo.jpeg.rewrite(opaque.pixels, _save(Image.new("L", (1, 1)), "JPEG", options))
+    options |= NEW_JPEG | (photo.lossy if photo.lossy and photo.format == "JPEG" else {})
+    return _save(opaque.to_pil(), "JPEG", options | ({"quality": quality} if quality else {}))
 
 
 def _webp(photo: Photo, quality: int | None) -> bytes:
@@ -115,6 +124,15 @@ def _webp(photo: Photo, quality: int | None) -> bytes:
     options["quality"] = quality or (photo.lossy or {}).get("quality", 50 if options["lossless"] else 95)
     image = replace(photo, indexed=None).eight_bit().to_pil()
     return _save(image, "WEBP", options | _pick(photo, "icc_profile", "exif", "xmp"))
+
+
+def _heif(photo: Photo, format: str, quality: int | None) -> bytes:
+    if photo.mode == "LA" and format == "AVIF":  # Pillow writes it as RGBA, so a grey profile would be void
+        photo = _to_srgb(photo)
+    options = {"quality": quality or heif.QUALITY} | _pick(photo, "icc_profile", "exif", "xmp")
+    if format == "HEIF":
+        return heif.encode_heic(photo.pixels, photo.mode, photo.info.get("cicp"), options)
+    return heif.encode_avif(replace(photo, indexed=None).eight_bit().to_pil(), photo.info.get("cicp"), options)
 
 
 def _png(photo: Photo) -> bytes:
@@ -149,7 +167,6 @@ def _png(photo: Photo) -> bytes:
 
 
 def _tiff(photo: Photo) -> bytes:
-    """A TIFF is an EXIF block followed by its pixels. Written so, it holds 16-bit colour, which Pillow's cannot."""
     tags = Image.Exif()
     tags.load(photo.info.get("exif", b""))
     for tag, key in ((Tag.InterColorProfile, "icc_profile"), (Tag.XMLPacket, "xmp")):
@@ -162,28 +179,8 @@ def _tiff(photo: Photo) -> bytes:
         tags[Tag.ResolutionUnit] = 2
     if photo.indexed is not None and photo.alpha is None:
         return _save(photo.indexed, "TIFF", {"exif": tags})
-
-    pixels = photo.pixels
-    if photo.mode == "LA" and pixels.dtype == np.uint16:
+    if photo.mode == "LA" and photo.pixels.dtype == np.uint16:
         raise InputError("few programs read a 16-bit grey TIFF with alpha; choose PNG")
-    height, width, channels = pixels.shape
-    steps = np.diff(pixels, axis=1, prepend=pixels.dtype.type(0))
-    order = pixels.dtype.newbyteorder("<" if tags.endian == "<" else ">")
-    data = zlib.compress(steps.astype(order, order="C").data, 3)
-    tags.update(
-        {
-            Tag.ImageWidth: width,
-            Tag.ImageLength: height,
-            Tag.BitsPerSample: (8 * pixels.itemsize,) * channels,
-            Tag.Compression: 8,  # Deflate
-            Tag.Predictor: 2,  # steps along each row
-            Tag.PhotometricInterpretation: {"L": 1, "R": 2, "C": 5}[photo.mode[0]],
-            Tag.SamplesPerPixel: channels,
-            Tag.RowsPerStrip: height,
-            Tag.StripOffsets: 0,  # Pillow counts this from the end of the tags
-            Tag.StripByteCounts: len(data),
-        }
-    )
-    if photo.alpha is not None:
-        tags[Tag.ExtraSamples] = 2
-    return tags.tobytes().removeprefix(b"Exif\0\0") + data
+    samples = photo.pixels if photo.extra is None else np.dstack([photo.pixels, photo.extra])
+    kinds = [tiff.ALPHA] * (photo.alpha is not None) + list(photo.extra_kinds)
+    return tiff.encode_samples(samples, photo.mode.removesuffix("A"), kinds, tags)

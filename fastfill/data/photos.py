@@ -14,21 +14,26 @@ import cv2
 import numpy as np
 from PIL import ExifTags, Image, JpegImagePlugin, UnidentifiedImageError
 
+from fastfill.data import heif, tiff, webp
+from fastfill.data.jpeg import JpegSource
 from fastfill.data.metadata import clean_info, read_exif
+from fastfill.data.orientation import Orientation
 from fastfill.errors import InputError
 
 MAX_PIXELS = 256_000_000
 SUFFIXES = {
     ".jpg": "JPEG", ".jpeg": "JPEG", ".jpe": "JPEG", ".jfif": "JPEG", ".png": "PNG", ".webp": "WEBP",
     ".tif": "TIFF", ".tiff": "TIFF", ".bmp": "BMP", ".gif": "GIF",
+    ".heic": "HEIF", ".heif": "HEIF", ".hif": "HEIF", ".avif": "AVIF",
 }  # fmt: skip
 FORMATS = tuple(dict.fromkeys(SUFFIXES.values()))
 MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 
-_DAMAGE = OSError, SyntaxError, ValueError, EOFError, LookupError, ArithmeticError, TypeError, struct.error, cv2.error
-
-# EXIF orientation: whether to transpose, then the steps along rows and columns, that bring a picture upright.
-_TURNS = {2: (0, 1, -1), 3: (0, -1, -1), 4: (0, -1, 1), 5: (1, 1, 1), 6: (1, 1, -1), 7: (1, -1, -1), 8: (1, -1, 1)}
+DECODER_ERRORS = (
+    OSError, SyntaxError, ValueError, EOFError, LookupError, ArithmeticError, TypeError, RuntimeError, struct.error,
+    cv2.error,
+)  # fmt: skip
+"""What the decoders raise on a damaged file."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +49,12 @@ class Photo:
     format: str | None = None
     lossy: dict[str, Any] | None = None
     """If it came in a lossy format, the options for `Image.save` that give the same quality."""
+    jpeg: JpegSource | None = None
+    """The file, if it came as a JPEG."""
+    extra: np.ndarray | None = None
+    """[H, W, E]: a TIFF's further channels, such as infrared or a saved selection."""
+    extra_kinds: tuple[int, ...] = ()
+    """The TIFF's ExtraSamples value for each."""
 
     @property
     def colour(self) -> np.ndarray:
@@ -63,10 +74,11 @@ class Photo:
         check_size(*image.size)
         image.load()
         pixels, mode = _direct_colours(image)
-        pixels = upright(pixels, image)
+        upright = Orientation.of(image).upright
+        pixels = upright(pixels)
         indexed = None
         if image.mode in ("P", "1"):
-            indexed = Image.fromarray(upright(np.asarray(image), image))
+            indexed = Image.fromarray(upright(np.asarray(image)))
         if indexed is not None and image.palette is not None:
             indexed.putpalette(image.getpalette(None) or [], image.palette.mode)
             indexed.info = {key: image.info[key] for key in image.info.keys() & {"transparency"}}
@@ -138,7 +150,7 @@ def _refusing(name: str, formats: Sequence[str]) -> Iterator[None]:
         raise InputError(f"{name}: not an image in a format that fastfill reads ({', '.join(formats)})") from error
     except (InputError, Image.DecompressionBombError) as error:
         raise InputError(f"{name}: {error}") from error
-    except _DAMAGE as error:
+    except DECODER_ERRORS as error:
         raise InputError(f"{name}: damaged image file ({error})") from error
 
 
@@ -148,21 +160,75 @@ def _decode(file: BinaryIO, formats: Sequence[str]) -> Photo:
     kind = "JPEG" if image.format == "MPO" else image.format  # the further pictures of an MPO are previews
     if kind != "JPEG" and (frames := _count_frames(image)) > 1:
         raise InputError(f"holds {frames} frames or pages; save each as a file of its own")
-    chunks = _leading_chunks(file, kind) if kind in ("PNG", "WEBP") else {}
-    if b"cICP" in chunks:
+    if kind == "PNG":
+        photo = _png(image, file)
+    elif kind == "TIFF":
+        photo = _tiff(image, file)
+    elif kind in ("HEIF", "AVIF"):
+        photo = _heif(image, file)
+    elif isinstance(image, JpegImagePlugin.JpegImageFile):
+        photo = _jpeg(image, file)
+    elif kind == "WEBP" and (frame := _leading_chunks(file, kind).get(b"VP8 ")):
+        photo = replace(Photo.from_pil(image), lossy={"quality": webp.quality_of(frame)})
+    else:
+        photo = Photo.from_pil(image)
+    return replace(photo, format=kind)
+
+
+def _content(file: BinaryIO) -> bytes:
+    file.seek(0)
+    return file.read()
+
+
+def _jpeg(image: JpegImagePlugin.JpegImageFile, file: BinaryIO) -> Photo:
+    photo = Photo.from_pil(image)
+    lossy = {
+        "subsampling": max(JpegImagePlugin.get_sampling(image), 0),  # none, for a kind that Pillow cannot write
+        "progressive": bool(image.info.get("progressive")),
+    }
+    return replace(photo, lossy=lossy, jpeg=JpegSource.of(image, _content(file), photo.pixels, Orientation.of(image)))
+
+
+def _png(image: Image.Image, file: BinaryIO) -> Photo:
+    chunks = _leading_chunks(file, "PNG")
+    if len(chunks.get(b"cICP", b"")) == 4:
         image.info["cicp"] = chunks[b"cICP"]
-    bits = chunks[b"IHDR"][8] if kind == "PNG" else 8
-    if kind == "TIFF":
-        bits = np.max(read_exif(image).get(ExifTags.Base.BitsPerSample, 1))
+    bits, colour_type = chunks[b"IHDR"][8:10]
     if bits in (2, 4) and image.mode == "L" and "transparency" in image.info:
         image.info["transparency"] = (image.info["transparency"] & 2**bits - 1) * 255 // (2**bits - 1)  # as the pixels
     photo = Photo.from_pil(image)
-    if bits > 8 and photo.pixels.dtype == np.uint8:
-        photo = _sixteen_bit(photo, image, file, grey=kind == "PNG" and chunks[b"IHDR"][9] == 4)
-    lossy = {"quality": 90} if b"VP8 " in chunks else None
-    if isinstance(image, JpegImagePlugin.JpegImageFile):
-        lossy = _jpeg_options(image)
-    return replace(photo, format=kind, lossy=lossy)
+    if bits <= 8 or photo.pixels.dtype != np.uint8:
+        return photo
+    # Pillow drops the low bytes of all but plain grey, so take the pixels from OpenCV.
+    deep = cv2.imdecode(np.frombuffer(_content(file), np.uint8), cv2.IMREAD_UNCHANGED)
+    if deep is None:
+        raise ValueError("its 16-bit pixels cannot be decoded")
+    pixels = deep.take([0, 3] if colour_type == 4 else [2, 1, 0, 3][: len(image.mode)], 2)
+    pixels = Orientation.of(image).upright(_with_key(pixels, image.info.get("transparency")))
+    return replace(photo, pixels=pixels, mode=MODES[pixels.shape[2]])
+
+
+def _tiff(image: Image.Image, file: BinaryIO) -> Photo:
+    tags, orientation = read_exif(image), Orientation.of(image)  # Pillow drops that tag when it loads a TIFF
+    count, bits = tags.get(ExifTags.Base.SamplesPerPixel, 1), np.max(tags.get(ExifTags.Base.BitsPerSample, 1))
+    if image.mode not in ("RGB", "RGBA", "CMYK") or count == 1 or (bits <= 8 and count == len(image.mode)):
+        return Photo.from_pil(image)
+    mode = image.mode.removesuffix("A")
+    samples, kinds = tiff.read_samples(_content(file), mode)
+    if mode == "RGB" and kinds[:1] == [tiff.ALPHA]:
+        mode, kinds = "RGBA", kinds[1:]
+    pixels, extra = (orientation.upright(part) for part in np.split(samples, [len(mode)], 2))
+    info = clean_info(image, (pixels.shape[1], pixels.shape[0]))
+    return Photo(pixels, mode, info, extra=extra if kinds else None, extra_kinds=tuple(kinds))
+
+
+def _heif(image: Image.Image, file: BinaryIO) -> Photo:
+    data = _content(file)
+    image.info["cicp"] = None if image.info.get("icc_profile") else heif.read_cicp(data)
+    photo = replace(Photo.from_pil(image), lossy={"quality": heif.QUALITY})
+    if image.info.get("bit_depth", 8) > 8 and not image.mode.endswith("a"):
+        return replace(photo, pixels=heif.read_deep(data))
+    return photo
 
 
 def _count_frames(image: Image.Image) -> int:
@@ -181,7 +247,7 @@ def _leading_chunks(file: BinaryIO, kind: str | None) -> dict[bytes, bytes]:
     file.seek(8 if kind == "PNG" else 12)
     while not chunks.keys() & {b"IDAT", b"VP8 ", b"VP8L"} and len(head := file.read(8)) == 8:
         length, name = struct.unpack(">I4s", head) if kind == "PNG" else struct.unpack("<4sI", head)[::-1]
-        chunks[name] = file.read(min(length, 16))
+        chunks[name] = file.read(min(length, webp.HEADER_BYTES))
         file.seek(length - len(chunks[name]) + (4 if kind == "PNG" else length % 2), os.SEEK_CUR)
     file.seek(position)
     return chunks
@@ -209,34 +275,3 @@ def _direct_colours(image: Image.Image) -> tuple[np.ndarray, str]:
 def _with_key(pixels: np.ndarray, key: Any) -> np.ndarray:
     """Turn the one clear colour that a 16-bit PNG may name into an alpha channel."""
     return pixels if key is None else np.dstack([pixels, (pixels != key).any(2) * np.uint16(65535)])
-
-
-def _sixteen_bit(photo: Photo, image: Image.Image, file: BinaryIO, grey: bool) -> Photo:
-    """Pillow drops the low bytes of all but plain grey, so take the pixels from OpenCV."""
-    file.seek(0)
-    deep = None if photo.mode == "CMYK" else cv2.imdecode(np.frombuffer(file.read(), np.uint8), cv2.IMREAD_UNCHANGED)
-    if deep is not None and deep.ndim == 3:
-        pixels = deep.take([0, 3] if grey else [2, 1, 0, 3][: len(image.mode.rstrip("X"))], 2)
-        pixels = _with_key(pixels, image.info.get("transparency"))
-        pixels = pixels if image.format == "TIFF" else upright(pixels, image)  # both libraries turn a TIFF themselves
-        # OpenCV misreads some layouts without a word, so Pillow's high bytes must agree.
-        if np.array_equal(pixels[..., 0] // 256, photo.pixels[..., 0]):
-            return replace(photo, pixels=pixels, mode=MODES[pixels.shape[2]])
-    raise InputError(
-        f"this kind of 16-bit {photo.mode} file is not supported; save it as an interleaved RGB TIFF or PNG"
-    )
-
-
-def upright(pixels: np.ndarray, image: Image.Image) -> np.ndarray:
-    """The `pixels` of the loaded `image`, as a viewer shows them."""
-    transpose, rows, columns = _TURNS.get(read_exif(image).get(ExifTags.Base.Orientation, 1), (0, 1, 1))
-    return np.ascontiguousarray((pixels.swapaxes(0, 1) if transpose else pixels)[::rows, ::columns])
-
-
-def _jpeg_options(image: JpegImagePlugin.JpegImageFile) -> dict[str, Any]:
-    tables = [list(table) for _, table in sorted(image.quantization.items())]
-    return {
-        "qtables": tables[:1] if image.mode == "CMYK" else tables,  # inks are written as they are, with no chroma
-        "subsampling": max(JpegImagePlugin.get_sampling(image), 0),  # none, for a kind that Pillow cannot write
-        "progressive": bool(image.info.get("progressive")),
-    }
