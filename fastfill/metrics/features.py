@@ -23,7 +23,7 @@ class HubNetwork:
         model: Any = local_dino(name)
         if model is None:
             with opening("feature network", name) as (transformers, _):
-                model = load_whole(transformers.AutoModel, name, unused="pooler", trust_remote_code=False)
+                model = load_whole(transformers.AutoModel, name, unused=("pooler",), trust_remote_code=False)
         model = getattr(model, "vision_model", model)
         if model.main_input_name != "pixel_values":
             raise InputError(f"{name} is not an image network")

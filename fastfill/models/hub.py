@@ -1,5 +1,7 @@
-"""Hugging Face models, by id or folder. No code is fetched, and nothing unpickled."""
+"""Hugging Face models, by id or folder. No code is fetched or run, and only tensors are read from a weights file."""
 
+import os
+import pickle
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,6 +13,9 @@ import torch
 from fastfill.errors import InputError, require
 
 _FILE_SUFFIXES = (".safetensors", ".onnx", ".engine", ".pt", ".pth", ".pkl", ".ckpt", ".bin")
+_UNUSED_IN_INFERENCE = ("num_batches_tracked", "mask_token", "criterion.empty_weight")
+# A Swin backbone takes its feature maps before the final norm of the model that it wraps.
+_UNUSED_MODULES = {"SwinBackbone": "swin.layernorm", "MaskFormerSwinBackbone": "model.layernorm"}
 
 
 def is_hub_id(name: object) -> bool:
@@ -44,11 +49,24 @@ def opening(role: str, name: str) -> Iterator[tuple[Any, Any]]:
         raise InputError(f"cannot load the {role} {name}: {cause}") from error
 
 
-def load_whole(kind: Any, name: str, unused: str = "num_batches_tracked", **options: Any) -> Any:
-    """A frozen fp32 model of the class `kind`. Only tensors with `unused` in their name may be missing."""
-    model, report = kind.from_pretrained(
-        name, use_safetensors=True, dtype=torch.float32, output_loading_info=True, **options
-    )
-    if missing := sorted(key for key in report["missing_keys"] if unused not in key):
+def load_whole(kind: Any, name: str, unused: tuple[str, ...] = (), **options: Any) -> Any:
+    """Load a frozen fp32 model of the class `kind`, and refuse a file that lacks a tensor which inference uses.
+
+    `unused` has parts of the names of further tensors that the caller does not use. A model with no safetensors file
+    is read from its `pytorch_model.bin` by PyTorch's weights-only loader.
+    """
+    # Otherwise transformers asks a web service to convert such a model, and downloads it a second time.
+    os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")
+    try:
+        model, report = kind.from_pretrained(
+            name, weights_only=True, dtype=torch.float32, output_loading_info=True, **options
+        )
+    except pickle.UnpicklingError as error:  # PyTorch's message advises loading it unsafely
+        raise ValueError("its weights file is damaged or holds more than tensors") from error
+    unused += _UNUSED_IN_INFERENCE
+    for path, module in model.named_modules():
+        if inner := _UNUSED_MODULES.get(type(module).__name__):
+            unused += (f"{path}.{inner}.",)
+    if missing := sorted(key for key in report["missing_keys"] if not any(part in key for part in unused)):
         raise ValueError(f"its file lacks {len(missing)} tensors, such as {missing[0]}")
     return model.eval().requires_grad_(False)

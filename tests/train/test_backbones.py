@@ -73,7 +73,7 @@ def test_nothing_stands_in_for_a_backbone_that_does_not_load(saved, tmp_path):
         Transformer(str(file.parent), 32)
     file.unlink()
     torch.save(tensors, file.with_name("pytorch_model.bin"))
-    with pytest.raises(InputError, match="safetensors"):
+    with pytest.raises(InputError, match="lacks 1 tensors"):
         Transformer(str(file.parent), 32)
 
 
