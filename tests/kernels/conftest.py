@@ -7,6 +7,7 @@ import sys
 from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -24,8 +25,11 @@ if not REAL:
 class HostCard(cards.Card):
     """Stands in for a GPU. All work takes the same time on it, so candidates keep their order."""
 
-    def __init__(self, folder):
-        self.name, self.findings = "host", cards.Findings(folder / "findings.jsonl")
+    def __init__(self, capability):
+        with mock.patch.multiple(
+            torch.cuda, get_device_name=lambda _: "host", get_device_capability=lambda _: capability
+        ):
+            super().__init__(torch.device("cpu"))
 
     def current(self):
         return nullcontext()
@@ -60,8 +64,8 @@ def new_card(tmp_path, monkeypatch):
     """Starts what a new process would see of the card: only its findings on disk, which begin empty."""
     monkeypatch.setenv("FASTFILL_CACHE", str(tmp_path))
 
-    def start():
-        card = cards.Card(torch.device("cuda", torch.cuda.current_device())) if REAL else HostCard(tmp_path)
+    def start(capability=(8, 0)):
+        card = cards.Card(torch.device("cuda", torch.cuda.current_device())) if REAL else HostCard(capability)
         monkeypatch.setattr(cards, "card_for", lambda device: card)
         monkeypatch.setattr(choice, "_reported", set())
         return card

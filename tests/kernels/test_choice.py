@@ -1,6 +1,8 @@
 """Checking, timing and remembering kernels."""
 
+import errno
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -74,7 +76,7 @@ def test_a_kernel_slower_than_pytorch_runs_only_when_required(choose):
         (torch.abs, "away"),  # right on the real input
         (lambda result: result * torch.nan, "nan"),
         (lambda result: result[:, :1], r"is \[1, 1, 1, 1\]"),
-        (fail(RuntimeError("no kernel image")), "no kernel image"),
+        (fail(RuntimeError("CUDA error: an illegal memory access was encountered")), "illegal memory access"),
     ],
 )
 def test_a_bad_kernel_is_dropped_and_reported_once(choose, change, cause):
@@ -98,6 +100,65 @@ def test_a_winner_that_later_fails_gives_way(choose):
         run()
     with ops.use_backend("fused"), pytest.raises(RuntimeError, match="no GPU kernel"):
         run()
+
+
+STALE = OSError(errno.ESTALE, "Stale file handle")
+
+
+@pytest.mark.filterwarnings("ignore:fastfill will not run")
+@pytest.mark.parametrize("error", [STALE, RuntimeError("launch failed"), torch.OutOfMemoryError(), OverflowError()])
+def test_an_error_in_a_trial_costs_a_kernel_only_that_process(choose, error):
+    spies = {"slow": Spy(2), "fast": Spy(1, fail(error))}
+    run = choose(**spies)
+    run(), run(40, 40)
+    calls = spies["fast"].calls
+    run(), run(40, 40)
+    assert spies["fast"].calls == calls
+    spies["fast"].change = torch.clone
+    run = choose(**spies)
+    run(), run(40, 40)
+    assert list(run.card.findings.rankings.values()) == [["fast", "slow", REFERENCE]] * 2
+    calls = spies["slow"].calls
+    choose(**spies)()
+    assert spies["slow"].calls == calls
+
+
+def test_an_error_of_a_ranked_kernel_costs_it_only_that_process(choose):
+    run = choose(only=(only := Spy(1)))
+    run()
+    only.change = fail(STALE)
+    with pytest.warns(RuntimeWarning, match="in this process .*Stale file handle"):
+        run()
+    only.change, only.calls = torch.clone, 0
+    choose(only=only)()
+    assert only.calls == 1
+
+
+@pytest.mark.filterwarnings("ignore:fastfill will not run")
+def test_a_lasting_error_costs_each_process_one_try_and_no_disk_space(choose):
+    broken, files = Spy(1, fail(RuntimeError("no C compiler"))), set()
+    for _ in range(3):
+        run = choose(broken=broken, good=Spy(2))
+        run(), run(40, 40), run(channels=3)
+        files.add(run.card.findings.path.read_bytes())
+    assert broken.calls == 3 and len(files) == 1
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the card is a stand-in")
+def test_a_card_below_ampere_tries_no_triton_or_cuda_kernel(where, new_card, monkeypatch, caplog):
+    card, spies = new_card((7, 5)), []
+    for choice in (value for value in vars(gpu).values() if isinstance(value, Choice)):
+        for name in choice.kernels.keys() - {"cuDNN", REFERENCE}:
+            spies.append(mock.Mock())
+            monkeypatch.setitem(choice.kernels, name, spies[-1])
+    tensors = randoms(x=(1, 8, 5, 4), weight=(8, 8, 3, 3), styles=(1, 8))
+    inputs = [t.requires_grad_() for t in tensors.values()]
+    result = ops.modulated_conv2d(*inputs, up=2, activate=True)
+    result.sum().backward()
+    with ops.use_backend("reference"):
+        assert_close(result, ops.modulated_conv2d(*inputs, up=2, activate=True), torch.float32)
+    assert ["cuDNN"] in card.findings.rankings.values()
+    assert not any(spy.called for spy in spies) and not card.findings.dropped and "compiling" not in caplog.text
 
 
 def test_lack_of_memory_is_not_held_against_a_kernel(choose):

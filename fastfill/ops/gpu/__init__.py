@@ -5,6 +5,7 @@ The Fourier transforms run on cuFFT through their references, and `nearest` on P
 
 import importlib
 import math
+import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -147,13 +148,18 @@ def status() -> dict[str, str]:
         native = "built"
     except ImportError as error:
         native = str(error)
+    triton = "missing, so cuDNN and PyTorch run; " + (
+        "pip install triton" if sys.platform == "linux" else "Triton is published only for Linux"
+    )
     version = card.triton_version()
-    report = {
-        "CUDA kernels": native,
-        "Triton kernels": f"Triton {version}" if version else "missing, so cuDNN and PyTorch run; pip install triton",
-    }
+    report = {"CUDA kernels": native, "Triton kernels": f"Triton {version}" if version else triton}
     for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
-        findings = card.card_for(torch.device("cuda", index)).findings
+        gpu = card.card_for(torch.device("cuda", index))
+        findings = gpu.findings
+        if gpu.too_old:
+            report[f"cuda:{index} kernels"] = "cuDNN and PyTorch, because fastfill's need compute capability 8.0"
         report[f"cuda:{index} tuning"] = f"{len(findings.rankings)} shapes in {findings.path}; delete it to start again"
-        report |= {f"cuda:{index} {name}": f"dropped: {reason}" for name, reason in findings.dropped.items()}
+        for name, reason in findings.dropped.items():
+            state = "dropped" if name in findings.wrong else "has failed before, and each new process tries it"
+            report[f"cuda:{index} {name}"] = f"{state}: {reason}"
     return report

@@ -8,6 +8,7 @@ import json
 import os
 import re
 import statistics
+import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
@@ -24,25 +25,40 @@ class Findings:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.rankings: dict[str, list[str]] = {}
+        """Each shape's candidates, fastest first."""
+        self.untimed: dict[str, list[str]] = {}
+        """Each shape's candidates that an error kept out of its ranking, and that a later process tries again."""
         self.dropped: dict[str, str] = {}
+        """Why each kernel was last dropped, whether for good or for one process."""
+        self.wrong: set[str] = set()
+        """The kernels that are dropped for good."""
         with suppress(OSError):
             for line in path.read_bytes().splitlines():
                 with suppress(ValueError, TypeError):  # a line cut short by a full disk only costs another trial
                     self._learn(*json.loads(line))
 
-    def add(self, subject: str, finding: list[str] | str) -> None:
-        """Record a shape's candidates, fastest first, or why a candidate was dropped."""
-        self._learn(subject, finding)
+    def rank(self, shape: str, ranking: list[str], untimed: list[str]) -> None:
+        if self.untimed.get(shape) != untimed:  # a repeated trial that got no further leaves the order as it was
+            self._add(shape, ranking, untimed)
+
+    def drop(self, kernel: str, reason: str, wrong: bool) -> None:
+        if self.dropped.get(kernel) != reason:
+            self._add(kernel, reason, wrong)
+
+    def _add(self, *line: Any) -> None:
+        self._learn(*line)
         with suppress(OSError):  # with a read-only home, findings last as long as the process
             self.path.parent.mkdir(parents=True, exist_ok=True)
             with self.path.open("ab", buffering=0) as file:
-                file.write(f"\n{json.dumps([subject, finding])}".encode())
+                file.write(f"\n{json.dumps(line)}".encode())
 
-    def _learn(self, subject: str, finding: list[str] | str) -> None:
-        if isinstance(finding, str):
+    def _learn(self, subject: str, finding: list[str] | str, detail: Any) -> None:
+        if not isinstance(finding, str):
+            self.untimed[subject], self.rankings[subject] = list(detail), list(finding)
+        elif subject not in self.wrong:
             self.dropped[subject] = finding
-        else:
-            self.rankings[subject] = list(finding)
+            if detail:
+                self.wrong.add(subject)
 
 
 class Card:
@@ -51,6 +67,12 @@ class Card:
         self.name = torch.cuda.get_device_name(device)
         name = re.sub(r"\W+", "-", self.name)
         self.findings = Findings(cache_folder() / f"{name}-{_software()}.jsonl")
+        self.too_old = torch.cuda.get_device_capability(device) < (8, 0)
+        # The kinds of kernel that cannot run here, by the first word of their names.
+        ready = {"Triton": triton_version() is not None, "CUDA": sys.platform == "linux"}
+        self.unavailable = tuple(kind for kind in ready if self.too_old or not ready[kind])
+        self.failed: set[str] = set()  # the kernels that raised an error in this process
+        self.tried: set[str] = set()  # the shapes that had a trial in this process
 
     def current(self) -> AbstractContextManager[Any]:
         """Triton launches on the current device, whichever one its arguments are on."""

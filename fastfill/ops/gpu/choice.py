@@ -1,6 +1,7 @@
 """The choice among a primitive's GPU kernels: check each against the reference, time those that agree, rank them."""
 
 import logging
+import re
 import textwrap
 import threading
 import warnings
@@ -30,7 +31,7 @@ _reported: set[str] = set()
 
 
 class Disagreement(Exception):
-    """A kernel's result is not the reference's."""
+    """A kernel's result is not the reference's, or it reached outside its tensors."""
 
 
 class Choice:
@@ -69,6 +70,7 @@ class Choice:
                 except Exception as error:
                     self.kernels[REFERENCE](*args)  # if this raises too, the arguments are at fault
                     self._drop(card, name, error)
+                    card.wait()  # raises after a fault that ends the CUDA context
             if backend.current() == "fused":
                 raise backend.NoKernel(f"no GPU kernel can run {self.op.name} here; `fastfill doctor` says why")
             return self.kernels[REFERENCE](*args)
@@ -92,27 +94,40 @@ class Choice:
     def _ranked(self, card: cards.Card, args: Sequence[Any]) -> Iterator[str]:
         """The kernels to try before the reference."""
         key, findings = self.key(args), card.findings
-        if key not in findings.rankings and not card.capturing():  # a capture runs nothing, so it can check nothing
-            if not findings.rankings and _is_news(card.name):
+        if self._needs_trial(card, key) and not card.capturing():  # a capture runs nothing, so it can check nothing
+            if not findings.rankings and not card.too_old and _is_news(card.name):
                 log.warning("fastfill is compiling, checking and timing its kernels on the %s, once", card.name)
             # With too little memory for a trial, this call runs the reference and a later one tries again.
             with _trials, torch.no_grad(), suppress(torch.OutOfMemoryError):
-                if key not in findings.rankings:
-                    findings.add(key, self._trial(card, args))
+                if self._needs_trial(card, key):
+                    self._rank(card, key, args)
         for name in findings.rankings.get(key, ()):
             if name == REFERENCE and backend.current() != "fused":
                 return
-            if name != REFERENCE and not self._is_dropped(card, name):
+            if name != REFERENCE and self._is_usable(card, name):
                 yield name
 
-    def _trial(self, card: cards.Card, args: Sequence[Any]) -> list[str]:
+    def _needs_trial(self, card: cards.Card, key: str) -> bool:
+        """Whether the shape is new, or an error in an earlier process kept a candidate out of its ranking."""
+        untimed = card.findings.untimed.get(key)
+        return key not in card.tried and (untimed is None or any(self._is_usable(card, name) for name in untimed))
+
+    def _rank(self, card: cards.Card, key: str, args: Sequence[Any]) -> None:
+        findings = card.findings
+        names = findings.rankings[key] + findings.untimed[key] if key in findings.rankings else self.shortlist(*args)
+        times = self._trial(card, [name for name in names if self._is_usable(card, name)], args)
+        untimed = sorted(name for name in names if name not in times and not self._is_ruled_out(card, name))
+        findings.rank(key, sorted(times, key=times.__getitem__), untimed)
+        card.tried.add(key)
+
+    def _trial(self, card: cards.Card, names: Sequence[str], args: Sequence[Any]) -> dict[str, float]:
+        """The milliseconds of each kernel that runs and agrees with the reference."""
         card.wait()  # so that an earlier fault is not blamed on a kernel of ours
-        names = [name for name in self.shortlist(*args) if not self._is_dropped(card, name)]
         # The real values could hide a fault: weights may start at zero, and gradients overflow.
         random = torch.Generator(args[0].device).manual_seed(0)
         probe = self.adapt(*(_random_like(a, random, i in self.whole) for i, a in enumerate(args)))
         expected = self.op.reference(*(a.float() if isinstance(a, Tensor) else a for a in probe))
-        times = {}
+        times: dict[str, float] = {}
         for name in names:
             try:
                 if name != REFERENCE:
@@ -124,22 +139,33 @@ class Choice:
             except OverflowError:
                 continue
             except Exception as error:
-                self._drop(card, name, error)
-        return sorted(times, key=times.__getitem__)
+                # A bad address ends the CUDA context, so trying that kernel again would stop every later process.
+                bad_address = re.search("illegal memory access|misaligned address", str(error))
+                self._drop(card, name, Disagreement(bad_address[0]) if bad_address else error)
+                card.wait()
+        return times
 
-    def _is_dropped(self, card: cards.Card, name: str) -> bool:
-        return f"{self.op.name} on {name}" in card.findings.dropped
+    def _subject(self, name: str) -> str:
+        return f"{self.op.name} on {name}"
+
+    def _is_ruled_out(self, card: cards.Card, name: str) -> bool:
+        return name.startswith(card.unavailable) or self._subject(name) in card.findings.wrong
+
+    def _is_usable(self, card: cards.Card, name: str) -> bool:
+        return not self._is_ruled_out(card, name) and self._subject(name) not in card.failed
 
     def _drop(self, card: cards.Card, name: str, error: Exception) -> None:
-        """Never use this kernel on this card again, for any shape."""
+        """Stop using a kernel on this card, for any shape: for good if it disagreed, and otherwise in this process."""
+        subject, wrong = self._subject(name), isinstance(error, Disagreement)
         while isinstance(error.__cause__, Exception):
             error = error.__cause__
         reason = textwrap.shorten(f"{type(error).__name__}: {error}", 400)
-        card.findings.add(f"{self.op.name} on {name}", reason)
+        card.failed.add(subject)
+        card.findings.drop(subject, reason, wrong)
         if _is_news(reason):  # a missing compiler stops every kernel for the same reason
-            message = f"fastfill will not run {self.op.name} on {name} ({reason}); `fastfill doctor` lists such kernels"
+            until = "again" if wrong else "in this process"
+            message = f"fastfill will not run {subject} {until} ({reason}); `fastfill doctor` lists such kernels"
             warnings.warn(message, RuntimeWarning, stacklevel=1)
-        card.wait()  # raises after a fault that ends the CUDA context; the next process then skips the kernel
 
 
 def _is_news(subject: str) -> bool:

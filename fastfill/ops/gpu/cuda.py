@@ -1,6 +1,7 @@
 """The launchers of `csrc/cuda`. Tensors cross as DLPack capsules, and PyTorch allocates all memory."""
 
 import importlib
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,6 +20,8 @@ def native() -> Any:
     try:
         return importlib.import_module("fastfill._cuda")
     except ImportError as error:
+        if sys.platform != "linux":
+            raise ImportError("the CUDA kernels are built only on Linux, so PyTorch runs their ops") from None
         fix = f"set FASTFILL_CUDA=1, which builds them even where no GPU is seen, and {backend.REINSTALL}"
         raise ImportError(f"the CUDA kernels are missing ({backend.why_missing('_cuda', error)}); {fix}") from None
 
