@@ -1,21 +1,45 @@
 """A real server on a free loopback port, and things to send it."""
 
+import http.client
 import io
+import socket
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 import httpx2
 import numpy as np
 import uvicorn
-from fill_helpers import small_model
+from fill_helpers import Smooth, box, noise, small_model
 from PIL import Image
 
 from fastfill.deploy.server.app import create_app, reserve
+from fastfill.deploy.server.connection import Connection
 from fastfill.inpaint.editor import Editor
 from fastfill.inpaint.segmenters import Segmentation
 
 CAR, SKY, GRASS = 3, 187, 193
+PHOTO, HOLE = noise(40, 56, 3), box((40, 56), 10, 22, 20, 32)
+FORM = {"Content-Type": "multipart/form-data; boundary=b"}
+PART = b'--b\r\nContent-Disposition: form-data; name="image"; filename="a"\r\n\r\n'
+
+
+class Gated(Smooth):
+    """A runtime that waits while its gate is shut."""
+
+    def __init__(self, **changes):
+        super().__init__(**changes)
+        self.gate, self.entered = threading.Event(), threading.Event()
+        self.gate.set()
+
+    def shut(self):
+        self.gate.clear()
+        self.entered.clear()
+
+    def __call__(self, *inputs):
+        self.entered.set()
+        assert self.gate.wait(30)
+        return super().__call__(*inputs)
 
 
 class RedCars:
@@ -32,9 +56,9 @@ class RedCars:
 
 @contextmanager
 def serving(model=None, segmenter=None, **options):
-    """Yields a client of the server."""
+    """Yields a client of the server, which is its `server`."""
     app = create_app(Editor(model or small_model(), segmenter=segmenter or RedCars()), **options)
-    server = uvicorn.Server(uvicorn.Config(app, log_config=None, ws="none"))
+    server = uvicorn.Server(uvicorn.Config(app, http=Connection, log_config=None, ws="none"))
     with reserve("127.0.0.1", 0) as bound:
         bound.listen()
         address = f"http://127.0.0.1:{bound.getsockname()[1]}"
@@ -42,6 +66,7 @@ def serving(model=None, segmenter=None, **options):
         thread.start()
         try:
             with httpx2.Client(base_url=address, trust_env=False, verify=False, timeout=60) as client:
+                client.server = server
                 yield client
         finally:
             server.should_exit = True
@@ -61,11 +86,49 @@ def file_of(pixels, format="PNG", **options):
     return buffer.getvalue()
 
 
-def post(client, route, headers=None, **fields):
+def _parts(fields):
     """Arrays are sent as PNG files, bytes as files, and the rest as text."""
     fields = {name: file_of(value) if isinstance(value, np.ndarray) else value for name, value in fields.items()}
-    parts = {name: (name, value) if isinstance(value, bytes) else (None, str(value)) for name, value in fields.items()}
-    return client.post(route, files=parts, headers=headers)
+    return {name: (name, value) if isinstance(value, bytes) else (None, str(value)) for name, value in fields.items()}
+
+
+def post(client, route, headers=None, **fields):
+    return client.post(route, files=_parts(fields), headers=headers)
+
+
+def fill(client, headers=None):
+    return post(client, "/fill", headers, image=PHOTO, mask=HOLE)
+
+
+def held(client):
+    return client.get("/health").json()["requests"]
+
+
+def connection(client):
+    return closing(http.client.HTTPConnection("127.0.0.1", client.base_url.port, timeout=30))
+
+
+def request_bytes(client, **fields):
+    """A whole request to /fill."""
+    request = client.build_request("POST", "/fill", files=_parts({"image": PHOTO, "mask": HOLE} | fields))
+    head = "".join(f"{name}: {value}\r\n" for name, value in request.headers.items())
+    return f"POST /fill HTTP/1.1\r\n{head}\r\n".encode() + request.read()
+
+
+def sent(client, data=None):
+    """A socket that has sent `data`, by default a small fill, and takes little of a reply that it does not read."""
+    link = socket.socket()
+    link.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2**16)
+    link.settimeout(30)
+    link.connect(("127.0.0.1", client.base_url.port))
+    link.sendall(request_bytes(client) if data is None else data)
+    return link
+
+
+def reply_on(link):
+    reply = http.client.HTTPResponse(link)
+    reply.begin()
+    return reply
 
 
 def picture_in(reply):

@@ -27,9 +27,10 @@ def serve(
     ] = None,
     max_megabytes: Annotated[float, typer.Option(min=0.001, max=4000, help="Of one request.")] = Limits.megabytes,
     max_megapixels: Annotated[float, typer.Option(min=0.001, max=256, help="Of each picture.")] = Limits.megapixels,
-    queue: Annotated[int, typer.Option(min=1, help="Requests held at once; one more gets 503.")] = Limits.queue,
+    queue: Annotated[int, typer.Option(min=1, help="Requests of each size held; one more gets 503.")] = Limits.queue,
     workers: Annotated[
-        int | None, typer.Option(min=1, max=64, help="Requests worked on at once. [default: 1, or up to 4 with a GPU]")
+        int | None,
+        typer.Option(min=1, max=64, help="Large requests worked on at once. [default: 1, or up to 4 with a GPU]"),
     ] = None,
     access_log: Annotated[bool, typer.Option("--access-log", help="Print a line for each request.")] = False,
 ) -> None:

@@ -81,6 +81,18 @@ class Panoptic:
             np.where(shape, np.int32(len(self.classes)), self.ids), np.append(self.classes, np.uint8(index))
         )
 
+    def under(self, painting: np.ndarray) -> Panoptic:
+        """As `painted` with each class of the uint8 [H, W] `painting` in turn, where 0 is unpainted, in one pass."""
+        shape, classes = painting > 0, self.classes.tolist()
+        indices, segments = painting[shape], np.zeros(256, np.int32)
+        for index in np.flatnonzero(np.bincount(indices)).tolist():
+            joins = index in classes and not is_thing(index)
+            segments[index] = classes.index(index) if joins else len(classes)
+            classes += [] if joins else [index]
+        ids = self.ids.copy()
+        ids[shape] = segments[indices]
+        return Panoptic(ids, np.array(classes, np.uint8))
+
     def completed(self, hole: np.ndarray, predicted: Panoptic, gone: list[int]) -> Panoptic:
         """Without the `gone` segments, which lie in `hole`: the `predicted` layout takes their place.
 

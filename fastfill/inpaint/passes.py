@@ -62,7 +62,7 @@ class _Planner:
         for label in np.argsort(-peaks, kind="stable")[:-1]:
             x, y, width, height = stats[label, :4].tolist()
             heart = Box(x, y, x + width, y + height)
-            if (self.todo & (labels == label))[heart.slices].any():
+            if (self.todo[heart.slices] & (labels[heart.slices] == label)).any():
                 # Reach the part's rim and well beyond, so that its corners are not left as slivers.
                 box = heart.grown(math.ceil((native + peaks[label]) / 2 / self.cell), self.todo.shape)
                 scale = min(float(peaks[label]) / REDUCED_THICKNESS, max(self.photo)) / self.size

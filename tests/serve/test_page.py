@@ -13,6 +13,8 @@ from playwright.sync_api import expect, sync_playwright
 from serve_helpers import CAR, file_of, serving
 
 from fastfill.data.categories import CLASS_OF_ID
+from fastfill.data.encoding import encode
+from fastfill.data.photos import Photo, read_photo
 from fastfill.inpaint import Inpainter
 
 WIDTH, HEIGHT = 3000, 300  # wider than the preview
@@ -151,6 +153,20 @@ def test_sketches_and_classes_guide_the_fill_at_any_zoom(page, address, runtime)
     assert (runtime.calls[-1][2][0, 0] == CLASS_OF_ID[CAR]).any()
     name, result = downloaded(page)
     assert name == "a-filled.png" and np.allclose(np.argwhere((result != PHOTO).any(2)).mean(0), (150, 1200), atol=4)
+
+
+@pytest.mark.parametrize(("suffix", "format"), [("heic", "HEIF"), ("avif", "AVIF")])
+def test_heic_and_avif_are_shown_and_saved_as_they_came(page, address, suffix, format):
+    page.goto(address)
+    assert f".{suffix}" in page.locator("#file").get_attribute("accept").split(",")
+    drop(page, f"IMG_1.{suffix.upper()}", encode(Photo(PHOTO[:64, :640], "RGB"), format))
+    expect(page.locator("#photo")).to_have_js_property("naturalWidth", 640)
+    drag(page, (1500, 150))
+    filled(page)
+    with page.expect_download() as download:
+        press(page, "Download")
+    assert download.value.suggested_filename == f"IMG_1-filled.{suffix}"
+    assert read_photo(download.value.path()).format == format
 
 
 def test_the_api_page_lists_the_routes_and_calls_them(page, address):

@@ -3,6 +3,7 @@ import io
 import json
 import re
 import struct
+import tracemalloc
 import zlib
 
 import cv2
@@ -16,7 +17,10 @@ from scipy import ndimage
 from serve_helpers import CAR, GRASS, SKY, RedCars, file_of, picture_in, post, refusal, serving
 
 from fastfill import Guide
-from fastfill.data.categories import CLASS_OF_ID
+from fastfill.data.categories import CLASS_OF_ID, IDS
+from fastfill.data.layouts import Panoptic
+from fastfill.data.photos import decode_photo
+from fastfill.deploy.server.limits import Limits
 from fastfill.deploy.server.marks import draw_marks, edges_around, outlines, parse_marks
 from fastfill.inpaint import Inpainter
 from fastfill.inpaint.editor import Editor
@@ -55,10 +59,27 @@ def test_a_phone_jpeg_comes_back_upright_with_its_metadata_and_quality(client):
     result = picture_in(post(client, "/fill", image=sent, mask=HOLE))
     assert (result.format, result.size, result.info["icc_profile"]) == ("JPEG", (56, 40), profile)
     assert dict(result.getexif()) == {ExifTags.Base.Make: "Maker"}
-    assert result.quantization == Image.open(io.BytesIO(sent)).quantization
+    turned = {key: np.reshape(table, (8, 8)).T.ravel().tolist() for key, table in result.quantization.items()}
+    assert turned == Image.open(io.BytesIO(sent)).quantization
     assert picture_in(post(client, "/fill", image=sent, mask=HOLE, format="webp", quality=50)).format == "WEBP"
     preview = post(client, "/preview", image=sent)
     assert (preview.headers["x-photo-size"], picture_in(preview).info["icc_profile"]) == ("56x40", profile)
+
+
+@pytest.mark.parametrize(("suffix", "format"), [("heic", "HEIF"), ("avif", "AVIF")])
+def test_heic_and_avif_are_read_written_and_previewed(client, suffix, format):
+    photo = ndimage.gaussian_filter(PHOTO, (4, 4, 0))
+    made = post(client, "/fill", image=photo, mask=HOLE, format=suffix, quality=90)
+    for reply in (made, post(client, "/fill", image=made.content, mask=HOLE)):
+        assert (reply.status_code, reply.headers["content-type"]) == (200, f"image/{suffix}")
+        assert reply.content[4:12] == f"ftyp{suffix}".encode()
+        result = decode_photo(io.BytesIO(reply.content), "reply")
+        assert result.format == format and np.abs(result.pixels - photo.astype(int))[~HOLE].mean() < 3
+    preview = post(client, "/preview", image=made.content)
+    assert (picture_in(preview).format, preview.headers["x-photo-size"]) == ("JPEG", "56x40")
+    assert refusal(post(client, "/preview", image=made.content[:-60]))[0] == 422
+    with serving(limits=Limits(megapixels=0.001)) as strict:
+        assert refusal(post(strict, "/preview", image=made.content))[0] == 413
 
 
 def test_a_resolution_that_is_not_a_number_is_dropped(client):
@@ -151,6 +172,41 @@ def test_outlines_draw_their_mask_again(seed):
     mask = ndimage.gaussian_filter(np.random.default_rng(seed).normal(size=(30, 40)), 2) > 0
     marks = parse_marks([{"tool": "hole", "lines": outlines(mask, (9, 4), 0), "closed": True}])
     assert np.array_equal(draw_marks(marks, HOLE.shape).hole, np.pad(mask, [(4, 6), (9, 7)]))
+
+
+@given(st.integers(0, 1000))
+def test_a_crossing_outline_is_filled_by_the_even_odd_rule(seed):
+    points = np.random.default_rng(seed).uniform(-30, 80, (12, 2))
+    hole = draw_marks(parse_marks([{"tool": "hole", "lines": [points.tolist()], "closed": True}]), HOLE.shape).hole
+    contour = points.astype(np.float32)
+    depth = np.reshape(
+        [cv2.pointPolygonTest(contour, (x + 0.5, y + 0.5), True) for y, x in np.ndindex(40, 56)], (40, 56)
+    )
+    assert hole[depth > 0.01].all() and not hole[depth < -2].any()
+
+
+def test_classes_are_painted_at_once_as_they_would_be_in_turn():
+    layout = Panoptic.of(RedCars().segment(PHOTO).ids, {1: SKY, 2: CAR})
+    painting, expected = noise(40, 56) % 134, layout
+    for index in np.unique(painting)[1:].tolist():
+        expected = expected.painted(painting == index, index)
+    painted = layout.under(painting)
+    assert np.array_equal(painted.ids, expected.ids) and np.array_equal(painted.classes, expected.classes)
+
+
+def test_memory_does_not_follow_the_number_of_classes(client):
+    peaks, photo = [], file_of(np.zeros((700, 700), np.uint8))
+    for categories in ([CAR] * len(IDS), IDS):
+        dots = [
+            {"tool": "class", "category": each, "lines": [[[i % 12, i // 12]]]} for i, each in enumerate(categories)
+        ]
+        tracemalloc.start()
+        try:
+            picture_in(post(client, "/fill/drawn", image=photo, marks=json.dumps(dots)))
+            peaks.append(tracemalloc.get_traced_memory()[1])
+        finally:
+            tracemalloc.stop()
+    assert peaks[1] < 1.5 * peaks[0]
 
 
 def drawn(*marks):

@@ -1,58 +1,45 @@
-import http.client
+import select
 import socket
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 
 import httpx2
 import numpy as np
 import pytest
 import uvicorn
-from fill_helpers import Smooth, box, noise, small_model
+from fill_helpers import noise, small_model
 from PIL import Image
-from serve_helpers import RedCars, file_of, picture_in, post, refusal, serving, until
+from serve_helpers import (
+    FORM,
+    HOLE,
+    PART,
+    PHOTO,
+    Gated,
+    RedCars,
+    connection,
+    file_of,
+    fill,
+    held,
+    picture_in,
+    post,
+    refusal,
+    reply_on,
+    sent,
+    serving,
+    until,
+)
 
 from fastfill.cli import main
-from fastfill.deploy.server import guard
 from fastfill.deploy.server.limits import Limits
 from fastfill.errors import InputError
 from fastfill.inpaint import Inpainter, editor
-
-PHOTO, HOLE = noise(40, 56, 3), box((40, 56), 10, 22, 20, 32)
-FORM = {"Content-Type": "multipart/form-data; boundary=b"}
-PART = b'--b\r\nContent-Disposition: form-data; name="image"; filename="a"\r\n\r\n'
-
-
-class Gated(Smooth):
-    """A runtime that waits while its gate is shut."""
-
-    def __init__(self, **changes):
-        super().__init__(**changes)
-        self.gate = threading.Event()
-        self.gate.set()
-
-    def __call__(self, *inputs):
-        assert self.gate.wait(30)
-        return super().__call__(*inputs)
 
 
 @pytest.fixture(scope="module")
 def client():
     with serving(limits=Limits(megabytes=0.1), hosts=["Studio.example:8000"], workers=2) as client:
         yield client
-
-
-def fill(client, headers=None):
-    return post(client, "/fill", headers, image=PHOTO, mask=HOLE)
-
-
-def held(client):
-    return client.get("/health").json()["requests"]
-
-
-def connection(client):
-    return closing(http.client.HTTPConnection("127.0.0.1", client.base_url.port, timeout=30))
 
 
 @pytest.mark.parametrize(
@@ -85,22 +72,14 @@ def test_a_link_from_another_site_opens_the_page_but_its_form_is_refused(client)
 
 def test_too_many_bytes_are_refused_even_to_a_client_that_is_still_sending(client):
     body = PART + bytes(30 * 10**6)
-    for sent in (body, iter([body])):  # with its length stated, and in chunks
+    for content in (body, iter([body])):  # with its length stated, and in chunks
         with connection(client) as link:
-            link.request("POST", "/fill", sent, FORM | {"Connection": "close"})
+            link.request("POST", "/fill", content, FORM | {"Connection": "close"})
             reply = link.getresponse()
             assert reply.status == 413 and b"limit of 0.1 MB" in reply.read()
     with connection(client) as link:  # from the header alone
         link.request("POST", "/fill", headers=FORM | {"Content-Length": str(10**12)})
         assert link.getresponse().status == 413
-
-
-def test_a_stalled_upload_gives_up_its_place(client, monkeypatch):
-    monkeypatch.setattr(guard, "STALL_SECONDS", 0.05)
-    with connection(client) as link:
-        link.request("POST", "/fill", PART, FORM | {"Content-Length": "1000"})
-        assert link.getresponse().status == 408
-    until(lambda: held(client) == 0)
 
 
 def test_parallel_clients_each_get_their_own_answer(client):
@@ -120,15 +99,14 @@ def test_a_full_queue_answers_503_and_a_client_that_left_costs_no_fill():
     with serving(Inpainter(runtime), limits=Limits(queue=3)) as client, ThreadPoolExecutor(2) as clients:
         warm_up = len(runtime.calls)
         assert warm_up > 0
-        runtime.gate.clear()
+        runtime.shut()
         waiting = [clients.submit(fill, client) for _ in range(2)]
-        until(lambda: held(client) == 2)
-        form = client.build_request("POST", "/fill", files={"image": file_of(PHOTO), "mask": file_of(HOLE)})
-        with connection(client) as link:
-            link.request("POST", "/fill", form.read(), dict(form.headers))
-            until(lambda: held(client) == 3)
-            full = fill(client)
-        assert (full.status_code, full.headers["retry-after"], held(client)) == (503, "1", 3)
+        until(lambda: held(client) == 2 and runtime.entered.is_set())
+        with sent(client) as third, sent(client) as fourth:
+            (full,), _, _ = select.select([third, fourth], [], [], 30)
+            reply = reply_on(full)
+        assert (reply.status, reply.headers["retry-after"]) == (503, "1")
+        until(lambda: held(client) == 2)  # its place is free at once
         runtime.gate.set()
         assert [each.result().status_code for each in waiting] == [200, 200]
         until(lambda: held(client) == 0)

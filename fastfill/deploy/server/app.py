@@ -13,10 +13,12 @@ from fastapi.responses import JSONResponse, Response
 from PIL import Image
 
 from fastfill import __version__
+from fastfill.deploy.server.connection import Connection
 from fastfill.deploy.server.guard import Guard, Held
 from fastfill.deploy.server.limits import Limits
 from fastfill.deploy.server.routes import api
 from fastfill.deploy.server.schema import first_fault
+from fastfill.deploy.server.turns import TakingTurns
 from fastfill.deploy.server.workers import Workers
 from fastfill.errors import InputError
 from fastfill.inpaint.editor import Editor
@@ -29,7 +31,8 @@ LONGEST_REFUSAL = 500  # characters; a cause may quote the request
 
 def create_app(editor: Editor, limits: Limits | None = None, hosts: Collection[str] = (), workers: int = 1) -> FastAPI:
     """An ASGI application, with its model warmed up. It answers to IP addresses, localhost and the names in `hosts`."""
-    limits, held, threads = limits or Limits(), Held(), Workers(editor, workers)
+    editor, limits, held = TakingTurns(editor), limits or Limits(), Held()
+    threads = Workers(editor, workers, limits.queue)
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
@@ -72,7 +75,8 @@ def run(app: FastAPI, bound: socket.socket, limits: Limits, access_log: bool) ->
     # Pillow's limit also covers what it allocates while it reads a header. It refuses at twice this number.
     Image.MAX_IMAGE_PIXELS = int(limits.megapixels * 10**6)
     warnings.simplefilter("ignore", Image.DecompressionBombWarning)
-    config = uvicorn.Config(app, log_level="info" if access_log else "warning", ws="none", server_header=False)
+    level = "info" if access_log else "warning"
+    config = uvicorn.Config(app, http=Connection, log_level=level, ws="none", server_header=False)
     uvicorn.Server(config).run([bound])
 
 

@@ -2,6 +2,11 @@
 
 from dataclasses import dataclass
 
+# A client has STALL_SECONDS for its headers, and then for each STRIDE bytes of its upload and of the reply.
+STALL_SECONDS = 30
+STRIDE = 64_000
+IN_MEMORY = 2**20  # bytes; a larger reply waits in a temporary file, as Starlette has a larger upload do
+
 
 @dataclass(frozen=True)
 class Limits:
@@ -10,4 +15,4 @@ class Limits:
     megapixels: float = 65
     """Of each picture in a request."""
     queue: int = 32
-    """Requests that may be uploading, waiting or running at once."""
+    """Requests of each size that may be waiting or running. Uploads and replies have room for as many full requests."""

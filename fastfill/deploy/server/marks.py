@@ -1,17 +1,21 @@
 """From the strokes and outlines that a page sends to a hole and a guide at the photo's full resolution."""
 
+import itertools
+import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 import cv2
 import numpy as np
 import torch
-from pydantic import TypeAdapter, ValidationError
+from pydantic import Field, TypeAdapter, ValidationError
 
+from fastfill.data.boxes import Box
 from fastfill.data.categories import NAMES, class_of
 from fastfill.data.edges import canny
 from fastfill.data.guides import nearest
 from fastfill.deploy.server.schema import Mark, first_fault
+from fastfill.deploy.server.turns import stop_if_abandoned
 from fastfill.errors import InputError
 from fastfill.inpaint.passes import plan
 from fastfill.inpaint.planes import Known, interpolate
@@ -21,7 +25,8 @@ MOST_COATS = 500  # how many times over the marks may paint the photo, which bou
 
 _VALUES = {"erase": 0, "hole": 254, "edge": 255}  # a class is its own value
 _SHIFT = 3  # OpenCV takes coordinates in fixed point, with this many bits after the point
-_MARKS = TypeAdapter(list[Mark])
+_THIN = 32  # a thinner line takes about as long to draw as one of this width
+_MARKS: TypeAdapter[list[Mark]] = TypeAdapter(Annotated[list[Mark], Field(fail_fast=True)])
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,9 +43,9 @@ class Drawing:
         return self.values == _VALUES["edge"]
 
     @property
-    def classes(self) -> list[int]:
-        counts = cv2.calcHist([self.values], [0], None, [256], [0, 256]).ravel()
-        return [index for index in range(1, len(NAMES) + 1) if counts[index]]
+    def classes(self) -> np.ndarray:
+        """uint8 [H, W], with 0 where no class was painted."""
+        return self.values * (self.values <= len(NAMES))
 
 
 def parse_marks(document: Any) -> list[Mark]:
@@ -65,14 +70,40 @@ def draw_marks(marks: list[Mark], shape: tuple[int, ...]) -> Drawing:
         # The last point is repeated, because OpenCV draws no dot for a line of one.
         lines = [np.array([*line, line[0 if mark.closed else -1]]) for line in mark.lines]
         width = max(round(mark.width), 1)
-        paint += sum((np.abs(np.diff(line, axis=0)).sum() + width * len(line)) * width for line in lines)
-        if (paint := paint + mark.closed * values.size / 4) > MOST_COATS * max(values.size, 10**6):
+        paint += sum((np.abs(np.diff(line, axis=0)).sum() + width * len(line)) * max(width, _THIN) for line in lines)
+        box = _box_around(lines, shape) if mark.closed else Box(0, 0, 0, 0)
+        if (paint := paint + math.prod(box.shape)) > MOST_COATS * max(values.size, 10**6):
             raise InputError(f"marks: they paint the photo more than {MOST_COATS} times over")
+        stop_if_abandoned()
         fixed = [np.rint((line - 0.5) * 2**_SHIFT).astype(np.int32) for line in lines]
         cv2.polylines(values, fixed, False, (value,), width, shift=_SHIFT)
-        if mark.closed:
-            cv2.fillPoly(values, fixed, (value,), shift=_SHIFT)
+        if all(box.shape):
+            inside = _inside([line - (box.x0 + 0.5, box.y0 + 0.5) for line in lines], box.shape)
+            np.copyto(values[box.slices], value, where=inside)
     return Drawing(values)
+
+
+def _box_around(lines: list[np.ndarray], shape: tuple[int, ...]) -> Box:
+    points = np.concatenate(lines).clip(0, shape[::-1])
+    return Box(*np.floor(points.min(0)).astype(int).tolist(), *np.ceil(points.max(0)).astype(int).tolist())
+
+
+def _inside(outlines: list[np.ndarray], shape: tuple[int, int]) -> np.ndarray:
+    """The pixels whose centres, at whole coordinates, have an odd number of the closed `outlines`' sides above them.
+
+    The time follows the outlines' length. OpenCV's fill sorts the sides in each row, in quadratic time if they cross.
+    """
+    height, width = shape
+    flips = np.zeros((height + 1, -(-width // 8) * 8), np.uint8)
+    for outline in outlines:
+        for (x0, y0), (x1, y1) in map(sorted, itertools.pairwise(outline.tolist())):
+            columns = np.arange(max(math.ceil(x0), 0), min(math.ceil(x1), width))
+            if len(columns):
+                rows = np.ceil(y0 + (columns - x0) / (x1 - x0) * (y1 - y0)).clip(0, height).astype(int)
+                flips[rows, columns] ^= 1
+    eights = flips.view(np.uint64)
+    np.bitwise_xor.accumulate(eights, out=eights)
+    return flips[:height, :width].view(bool)
 
 
 def edges_around(pixels: np.ndarray, hole: np.ndarray, size: int, multiple: int) -> np.ndarray:
@@ -82,6 +113,7 @@ def edges_around(pixels: np.ndarray, hole: np.ndarray, size: int, multiple: int)
     """
     edges = np.zeros_like(hole)
     for step in plan(hole, size, multiple):
+        stop_if_abandoned()
         window = step.window.slices
         colour, known = Known(pixels[window], ~hole[window], 255, max(int(step.scale), 1)).reduced(step.shape)
         weight = known[..., None].astype(np.float32)

@@ -3,22 +3,19 @@
 from collections.abc import Callable
 from typing import Annotated
 
-from fastapi import APIRouter, Depends, Form, Request, Response
-from starlette.concurrency import run_in_threadpool
-from starlette.exceptions import HTTPException
+from fastapi import APIRouter, Form, Request, Response
 
 from fastfill import __version__
 from fastfill.data.categories import IDS, is_thing, name_of
 from fastfill.data.photos import FORMATS
 from fastfill.deploy.server import schema, work
+from fastfill.deploy.server.forms import MULTIPART, FormRoute
 from fastfill.deploy.server.guard import Held
 from fastfill.deploy.server.limits import Limits
-from fastfill.deploy.server.uploads import check_pixels
-from fastfill.deploy.server.workers import Result, Workers
-from fastfill.errors import InputError
+from fastfill.deploy.server.uploads import Checks, checked_size
+from fastfill.deploy.server.workers import Workers
 from fastfill.inpaint.editor import Editor
 
-MULTIPART = "multipart/form-data"
 FILLED = schema.picture_reply(
     "The filled photo, upright and with its metadata.",
     FORMATS,
@@ -30,49 +27,38 @@ FILLED = schema.picture_reply(
 PREVIEW = schema.picture_reply("The preview.", ("JPEG", "PNG"), {"X-Photo-Size": "the upright photo's, as WxH."})
 
 
-async def only_a_form(request: Request) -> None:
-    """Refuse what FastAPI would pass over in silence."""
-    if not request.headers.get("content-type", "").lower().startswith(MULTIPART):
-        raise HTTPException(415, f"send the fields as {MULTIPART}, as curl does with -F")
-    if request.query_params:
-        raise InputError(f"{next(iter(request.query_params))}: give options as fields of the form, not in the URL")
-    form = await request.form()
-    if repeated := [name for name in form if len(form.getlist(name)) > 1]:
-        raise InputError(f"{repeated[0]}: given more than once; a request holds one photo")
-
-
 def api(editor: Editor, workers: Workers, limits: Limits, held: Held) -> APIRouter:
-    router, checked = APIRouter(), [Depends(only_a_form)]
+    router, checks = APIRouter(route_class=FormRoute), Checks()
 
-    async def answer(request: Request, form: schema.PhotoForm, call: Callable[[], Result], layouts: bool) -> Result:
-        await run_in_threadpool(check_pixels, form, limits.megapixels)
-        if layouts:
-            await workers.open_segmenter()
-        return await workers.run(request, call)
+    async def answer(request: Request, form: schema.PhotoForm, call: Callable[[], Response], layouts: bool) -> Response:
+        pixels = await checks.run(form, lambda: checked_size(form, limits.megapixels))
+        return await workers.run(request, call, pixels, layouts)
 
-    @router.post("/fill", response_class=Response, responses=FILLED, dependencies=checked)
+    @router.post("/fill", response_class=Response, responses=FILLED)
     async def fill(request: Request, form: Annotated[schema.FillForm, Form(media_type=MULTIPART)]) -> Response:
         """Fill the masked part of a photo. Every other pixel, the bit depth, alpha and metadata are kept."""
         return await answer(request, form, lambda: work.fill(editor, form), layouts=form.auto)
 
-    @router.post("/fill/guided", response_class=Response, responses=FILLED, dependencies=checked)
+    @router.post("/fill/guided", response_class=Response, responses=FILLED)
     async def fill_guided(request: Request, form: Annotated[schema.GuidedForm, Form(media_type=MULTIPART)]) -> Response:
         """Fill under a guide that says what should appear in the hole."""
         return await answer(request, form, lambda: work.fill_guided(editor, form), layouts=False)
 
-    @router.post("/fill/drawn", response_class=Response, responses=FILLED, dependencies=checked)
+    @router.post("/fill/drawn", response_class=Response, responses=FILLED)
     async def fill_drawn(request: Request, form: Annotated[schema.DrawnForm, Form(media_type=MULTIPART)]) -> Response:
         """Fill what strokes and outlines cover, following any edges or classes among them. The page uses this."""
-        marks = await run_in_threadpool(work.read_marks, form)
+        marks = await checks.run(form, lambda: work.read_marks(form))
         painted = any(mark.tool == "class" for mark in marks)
         return await answer(request, form, lambda: work.fill_drawn(editor, form, marks), layouts=painted)
 
-    @router.post("/layout", response_description="The layout.", responses=schema.POST_REPLIES, dependencies=checked)
-    async def layout(request: Request, form: Annotated[schema.LayoutForm, Form(media_type=MULTIPART)]) -> schema.Layout:
+    @router.post(
+        "/layout", response_model=schema.Layout, response_description="The layout.", responses=schema.POST_REPLIES
+    )
+    async def layout(request: Request, form: Annotated[schema.LayoutForm, Form(media_type=MULTIPART)]) -> Response:
         """Find a photo's things and stuff. The PNG and this reply, edited or not, are a guide and its labels."""
         return await answer(request, form, lambda: work.layout(editor, form), layouts=True)
 
-    @router.post("/preview", response_class=Response, responses=PREVIEW, dependencies=checked)
+    @router.post("/preview", response_class=Response, responses=PREVIEW)
     async def preview(request: Request, form: Annotated[schema.PhotoForm, Form(media_type=MULTIPART)]) -> Response:
         """A copy that any browser shows: upright, with the colour profile, and at most 2560 pixels a side."""
         return await answer(request, form, lambda: work.preview(form), layouts=False)

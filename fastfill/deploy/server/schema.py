@@ -8,20 +8,23 @@ from pydantic import BaseModel, ConfigDict, Field
 from fastfill.deploy.server.limits import Limits
 
 Point = Annotated[list[Annotated[float, Field(ge=-1e6, le=1e6)]], Field(min_length=2, max_length=2)]
+Line = Annotated[list[Point], Field(min_length=1, fail_fast=True)]
 
 
 class PhotoForm(BaseModel):
     model_config = ConfigDict(extra="forbid")  # a misspelt field would otherwise give a wrong fill without a word
 
-    image: UploadFile = Field(description="The photo: JPEG, PNG, WebP, TIFF, BMP or GIF.")
+    image: UploadFile = Field(description="The photo: JPEG, PNG, WebP, HEIC, AVIF, TIFF, BMP or GIF.")
 
 
 class ResultForm(PhotoForm):
     seed: int = Field(0, description="Another seed gives another fill.")
-    format: Literal["jpg", "jpeg", "png", "webp", "tif", "tiff"] | None = Field(
+    format: Literal["jpg", "jpeg", "png", "webp", "heic", "heif", "avif", "tif", "tiff"] | None = Field(
         None, description="Of the result. By default the photo's own."
     )
-    quality: int | None = Field(None, ge=1, le=100, description="1 to 100, for JPEG and WebP. By default the photo's.")
+    quality: int | None = Field(
+        None, ge=1, le=100, description="1 to 100, for JPEG, WebP, HEIC and AVIF. By default the photo's."
+    )
 
 
 class MaskForm(ResultForm):
@@ -62,7 +65,7 @@ class Mark(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     tool: Literal["hole", "erase", "edge", "class"]
-    lines: list[Annotated[list[Point], Field(min_length=1)]] = Field(min_length=1)
+    lines: list[Line] = Field(min_length=1, fail_fast=True)
     width: float = Field(1, gt=0, le=30_000)
     closed: bool = False
     category: int | str | None = None
@@ -97,7 +100,7 @@ class Health(BaseModel):
     status: Literal["ok"]
     version: str
     guides: list[str] = Field(description="The kinds of guide that the model was trained for.")
-    requests: int = Field(description="How many are uploading, waiting or running.")
+    requests: int = Field(description="How many are uploading, waiting, running or being answered.")
     limits: Limits
 
 
@@ -106,24 +109,29 @@ class Refusal(BaseModel):
 
 
 REFUSALS = {
-    400: "The form cannot be parsed.",
+    400: "The form cannot be parsed, or was cut short.",
     403: "The request came from another site's page, or under a host name that is not allowed.",
-    408: "The upload stalled.",
+    408: "The upload is too slow.",
     413: "Too many bytes or pixels.",
     415: "The body is not multipart/form-data.",
     422: "A field is missing, unknown or wrong, or a file is damaged or does not fit the photo.",
     501: "The request needs the segmenter, which cannot be opened.",
-    503: "The queue is full. Try again after Retry-After seconds.",
+    503: "The queue for this size is full, or there is no room for the upload. Try again after Retry-After seconds.",
 }
 POST_REPLIES: dict[int | str, dict[str, Any]] = {
     status: {"model": Refusal, "description": text} for status, text in REFUSALS.items()
 }
 
 
+def media_type(format: str) -> str:
+    """Of a file that `encode` wrote. Its HEIF holds HEVC, which makes it a HEIC."""
+    return "image/heic" if format == "HEIF" else f"image/{format.lower()}"
+
+
 def picture_reply(description: str, kinds: tuple[str, ...], headers: dict[str, str]) -> dict[int | str, dict[str, Any]]:
     reply = {
         "description": " ".join([description, *(f"{name}: {text}" for name, text in headers.items())]),
-        "content": {f"image/{kind.lower()}": {"schema": {"type": "string", "format": "binary"}} for kind in kinds},
+        "content": {media_type(kind): {"schema": {"type": "string", "format": "binary"}} for kind in kinds},
         "headers": {name: {"description": text, "schema": {"type": "string"}} for name, text in headers.items()},
     }
     return {200: reply, **POST_REPLIES}

@@ -1,26 +1,47 @@
 """Reading a request's files. They are only ever the bytes that were sent: no name in a request is opened."""
 
+import asyncio
 import io
 import json
-from typing import Any, BinaryIO
+from collections.abc import Callable
+from typing import Any, BinaryIO, TypeVar
 
 from PIL import Image
+from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import UploadFile
 from starlette.exceptions import HTTPException
 
 from fastfill.data.holes import MASK_FORMATS
 from fastfill.data.photos import FORMATS, stored_size
+from fastfill.deploy.server.limits import IN_MEMORY
 from fastfill.deploy.server.schema import PhotoForm
 from fastfill.errors import InputError
 
 JSON_MEGABYTES = 4  # parsed, it takes some thirty times that
+LEAST_SIDE = 256  # a narrower picture counts as this wide, since it takes about as many windows
+
+Result = TypeVar("Result")
 
 _PICTURES = {"image": FORMATS, "mask": MASK_FORMATS, "guide": MASK_FORMATS}
 
 
-def check_pixels(form: PhotoForm, megapixels: float) -> None:
-    """Refuse, from its header alone, a picture that is too large or is no picture."""
-    limit = f"over this server's limit of {megapixels:g} megapixels"
+class Checks:
+    """Runs what is checked before a request waits. Some headers are parsed from the whole file, so few run at once."""
+
+    def __init__(self) -> None:
+        self._small, self._large = asyncio.Semaphore(2), asyncio.Semaphore(2)
+
+    async def run(self, form: PhotoForm, check: Callable[[], Result]) -> Result:
+        async with self._small if _bytes_in(form) <= IN_MEMORY else self._large:
+            return await run_in_threadpool(check)
+
+
+def checked_size(form: PhotoForm, megapixels: float) -> int:
+    """How large a request is: the pixels of its largest picture or, if those are more, its bytes.
+
+    A picture that is too large, or is no picture, is refused from its header alone.
+    """
+    limit, size = f"over this server's limit of {megapixels:g} megapixels", _bytes_in(form)
     for name, formats in _PICTURES.items():
         if (upload := getattr(form, name, None)) is None:
             continue
@@ -32,6 +53,12 @@ def check_pixels(form: PhotoForm, megapixels: float) -> None:
             raise
         if width * height > megapixels * 10**6:
             raise HTTPException(413, f"{name}: {width}x{height} pixels is {limit}")
+        size = max(size, max(width, LEAST_SIDE) * max(height, LEAST_SIDE))
+    return size
+
+
+def _bytes_in(form: PhotoForm) -> int:
+    return sum(value.size or 0 for _, value in form if isinstance(value, UploadFile))
 
 
 def opened(upload: UploadFile) -> BinaryIO:

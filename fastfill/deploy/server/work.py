@@ -19,6 +19,8 @@ from fastfill.data.metadata import COLOUR_KEYS
 from fastfill.data.photos import SUFFIXES, Photo, decode_photo
 from fastfill.deploy.server import schema
 from fastfill.deploy.server.marks import draw_marks, edges_around, outlines, parse_marks
+from fastfill.deploy.server.replies import Reply
+from fastfill.deploy.server.turns import stop_if_abandoned
 from fastfill.deploy.server.uploads import opened, parsed_json
 from fastfill.errors import InputError
 from fastfill.inpaint import Inpainter
@@ -64,14 +66,11 @@ def fill_drawn(editor: Editor, form: schema.DrawnForm, marks: list[schema.Mark])
     hole, edges, guide = drawing.hole, drawing.edges, None
     if np.array_equal(hole, edges):
         raise InputError("marks: they leave no hole; brush one, and sketch any edges over it")
-    if classes := drawing.classes:
-        shapes = [drawing.values == index for index in classes]
-        hole |= grow_hole(np.logical_or.reduce(shapes), margin_of(hole, SEAM))
+    if (classes := drawing.classes).any():
+        hole |= grow_hole(classes > 0, margin_of(hole, SEAM))
         check_hole(hole, photo)
-        layout = editor.predict_layout(photo, hole)
-        for index, shape in zip(classes, shapes, strict=True):
-            layout = layout.painted(shape, index)
-        guide = layout.guide(layout_kind(editor.model))
+        stop_if_abandoned()
+        guide = editor.predict_layout(photo, hole).under(classes).guide(layout_kind(editor.model))
     elif edges.any():
         config = editor.model.runtime.config
         guide = Guide(edges=edges | edges_around(rgb(photo), hole, config.size, config.multiple))
@@ -82,13 +81,14 @@ def read_marks(form: schema.DrawnForm) -> list[schema.Mark]:
     return parse_marks(parsed_json(form.marks, "marks"))
 
 
-def layout(editor: Editor, form: schema.LayoutForm) -> schema.Layout:
-    photo, hole = decode_photo(opened(form.image), "image"), None
+def layout(editor: Editor, form: schema.LayoutForm) -> Response:
+    photo, hole = _decoded(form), None
     if form.mask is not None:
         check_hole(hole := decode_hole(opened(form.mask), "mask"), photo)
     found = editor.segmenter.segment(rgb(photo), hole)
     panoptic, segments = Panoptic.of(found.ids, found.categories), []
     for each in list_instances(panoptic, found.scores):
+        stop_if_abandoned()
         box, tolerance = each.box, OUTLINE_ERROR * math.sqrt(found.ids.size)
         segment = schema.Segment(
             id=each.segment,
@@ -103,13 +103,14 @@ def layout(editor: Editor, form: schema.LayoutForm) -> schema.Layout:
         segments.append(segment)
     png = base64.b64encode(encode(Photo(id_colours(found.ids), "RGB"), "PNG")).decode()
     height, width = found.ids.shape
-    return schema.Layout(
+    reply = schema.Layout(
         width=width, height=height, png=png, segments_info=segments, margin=margin_of(found.ids, MARGIN)
     )
+    return Reply(reply.model_dump_json().encode(), "application/json")
 
 
 def preview(form: schema.PhotoForm) -> Response:
-    photo = decode_photo(opened(form.image), "image").eight_bit()
+    photo = _decoded(form).eight_bit()
     height, width = photo.pixels.shape[:2]
     scale = min(PREVIEW_SIDE / max(height, width), 1)
     size = max(round(width * scale), 1), max(round(height * scale), 1)
@@ -134,8 +135,14 @@ def warm_up(model: Inpainter) -> None:
         model.fill_photo(photo, hole, guide)
 
 
-def _photo(form: schema.ResultForm) -> Photo:
+def _decoded(form: schema.PhotoForm) -> Photo:
     photo = decode_photo(opened(form.image), "image")
+    stop_if_abandoned()
+    return photo
+
+
+def _photo(form: schema.ResultForm) -> Photo:
+    photo = _decoded(form)
     check_writable(photo, _format(form, photo), form.quality)
     return photo
 
@@ -149,6 +156,7 @@ def _photo_and_hole(form: schema.MaskForm) -> tuple[Photo, np.ndarray]:
 
 
 def _filled(model: Inpainter, form: schema.ResultForm, photo: Photo, hole: np.ndarray, guide: Guide | None) -> Response:
+    stop_if_abandoned()
     start = time.perf_counter()
     filled, passes = model.fill_photo(photo, hole, guide, form.seed)
     headers = {
@@ -163,4 +171,5 @@ def _format(form: schema.ResultForm, photo: Photo) -> str:
 
 
 def _picture(photo: Photo, format: str, quality: int | None, headers: dict[str, str]) -> Response:
-    return Response(encode(photo, format, quality), headers=headers, media_type=f"image/{format.lower()}")
+    stop_if_abandoned()
+    return Reply(encode(photo, format, quality), schema.media_type(format), headers)

@@ -36,7 +36,10 @@ async function answer(path, form) {
     if (!body.type.startsWith("image/")) {
       return element("pre", {}, JSON.stringify(JSON.parse(await body.text()), null, 2));
     }
-    return element("img", { src: URL.createObjectURL(body), alt: `The reply, ${body.type}` });
+    // In a link, since few browsers show a HEIC or a TIFF.
+    const href = URL.createObjectURL(body);
+    const picture = element("img", { src: href, alt: `The reply, ${body.type}. Click to save it.` });
+    return element("a", { href, download: `reply.${body.type.split("/")[1]}` }, picture);
   } catch (error) {
     return element("p", { className: "error" }, error.message);
   }
