@@ -51,3 +51,14 @@ def device(request, monkeypatch):
     _cpu.select(request.param)
     yield "cpu"
     _cpu.select(before)
+
+
+@pytest.fixture
+def file(tmp_path):
+    """Writes bytes to a file, and returns its path."""
+
+    def write(data):
+        (tmp_path / "file").write_bytes(data)
+        return tmp_path / "file"
+
+    return write

@@ -10,17 +10,16 @@ import numpy as np
 import pillow_heif
 import pytest
 import tifffile
+from file_helpers import PROFILE
 from fill_helpers import box, noise
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image, ImageCms, ImageOps, JpegImagePlugin
+from PIL import Image, ImageOps, JpegImagePlugin
 
 from fastfill.data.datasets import read_pixels, read_reduced
 from fastfill.data.encoding import encode
 from fastfill.data.photos import decode_photo
 from fastfill.errors import InputError
-
-PROFILE = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
 
 
 def scene(height, width, mode="RGB"):

@@ -106,7 +106,7 @@ def test_clear_pixels_keep_their_alpha_and_lend_no_colour():
     image[:, :32] = 250, 200, 10, 255
     out = Inpainter(Smooth()).fill(image, hole)
     assert np.array_equal(out[..., 3], image[..., 3])
-    assert (out[hole][:, :3] == (250, 200, 10)).all()
+    assert (out[hole & (out[..., 3] > 0)][:, :3] == (250, 200, 10)).all()
 
 
 def test_a_hole_erased_from_a_solid_photo_becomes_opaque():

@@ -7,12 +7,12 @@ from typing import BinaryIO
 import cv2
 import numpy as np
 
+from fastfill.data.mask_values import marked
 from fastfill.data.photos import FORMATS, SUFFIXES, Photo, decode_photo
 from fastfill.errors import InputError
 
 MASK_FORMATS = (*FORMATS, "PPM")
 MASK_SUFFIXES = (*SUFFIXES, ".pbm", ".pgm", ".ppm")
-LARGEST_LABEL = 31  # a mask with no brighter value holds labels such as 0 and 1, not grey levels
 
 
 def name_endings(role: str) -> tuple[str, ...]:
@@ -30,27 +30,26 @@ def decode_hole(file: BinaryIO, name: str, invert: bool = False, grow: int = 0) 
     """As `read_hole`, from an open file that errors call `name`."""
     mask = decode_photo(file, name, MASK_FORMATS)
     try:
-        hole = hole_in(mask)
+        hole = hole_in(mask, invert)
     except InputError as error:
         raise InputError(f"{name}: {error}") from error
-    return grow_hole(~hole if invert else hole, grow)
+    return grow_hole(hole, grow)
 
 
-def hole_in(mask: Photo) -> np.ndarray:
-    """Bool [H, W], true where the mask is white or, if it was painted on a clear layer, opaque."""
+def hole_in(mask: Photo, invert: bool = False) -> np.ndarray:
+    """Bool [H, W], true where the mask is white, holds a class or, if it was painted on a clear layer, is opaque."""
     if mask.mode == "CMYK":
-        return hole_in(Photo.from_pil(mask.to_pil().convert("RGB")))
-    level = mask.colour[..., 0]
-    for channel in range(1, mask.colour.shape[2]):
-        level = np.maximum(level, mask.colour[..., channel])
+        return hole_in(Photo.from_pil(mask.to_pil().convert("RGB")), invert)
     if mask.alpha is None or mask.alpha.min() == mask.alpha.max() > 0:
-        if _coloured_share(mask) > 0.5 and _tones(level[::4, ::4], mask.white)[1] > 0.25:
+        hole = marked(mask.colour, invert)
+        if _coloured_share(mask) > 0.5 and _tones(mask.colour[::4, ::4].max(2), mask.white)[1] > 0.25:
             raise InputError("this mask looks like a photo; give the photo first, then a mask that is white on black")
-        return _marked(level)
-    opaque = _marked(mask.alpha)
-    dark, middle, light = _tones(level[opaque], mask.white)
-    black_and_white = dark > 0.01 and light > 0 and middle < 0.1  # with a clear margin, say
-    return opaque & _marked(level) if black_and_white else opaque
+        return hole
+    hole = marked(mask.alpha[..., None])
+    dark, middle, light = _tones(mask.colour[hole].max(1), mask.white)
+    if dark > 0.01 and light > 0 and middle < 0.1:  # black and white, with a clear margin, say
+        hole &= marked(mask.colour)
+    return ~hole if invert else hole
 
 
 def grow_hole(hole: np.ndarray, margin: int) -> np.ndarray:
@@ -73,22 +72,18 @@ def check_hole(hole: np.ndarray, photo: Photo) -> None:
         raise InputError("the mask covers the whole photo, which leaves nothing to fill from (white is the hole)")
 
 
-def _marked(level: np.ndarray) -> np.ndarray:
-    peak = level.max()
-    if level.dtype.kind == "f" and peak <= 1:
-        return level > 0.5
-    return level > (0 if peak <= LARGEST_LABEL else peak / 2 if level.dtype.kind == "f" else peak // 2)
-
-
 def _tones(level: np.ndarray, white: int) -> np.ndarray:
     """The shares of dark, middle and light values."""
     return np.histogram(level, np.array([0, 0.125, 0.875, 1]) * white)[0] / max(level.size, 1)
 
 
 def _coloured_share(mask: Photo) -> float:
-    """The share of pixels that are neither grey nor of one of the few flat colours that a mask is painted in."""
+    """The share of pixels that are neither grey nor of one of the flat colours that a mask is painted in."""
     if mask.colour.shape[2] == 1:
         return 0
-    sample = mask.colour[:: max(1, len(mask.colour) // 64), :: max(1, mask.colour.shape[1] // 64)]
+    steps = np.s_[:: max(1, len(mask.colour) // 64), :: max(1, mask.colour.shape[1] // 64)]
+    sample, beside = mask.colour[:, 1:][steps], mask.colour[:, :-1][steps]
+    if not sample.size or (sample == beside).all(2).mean() > 0.8:  # a class map, of however many colours
+        return 0
     colours, counts = np.unique(sample.reshape(-1, 3) // (mask.white / 64), axis=0, return_counts=True)
     return counts[(np.ptp(colours, axis=1) > 1) & (counts < 0.05 * counts.sum())].sum() / counts.sum()

@@ -54,6 +54,8 @@ class Edit:
     """Bool [H, W]: where `photo` has been changed already."""
     kind: str = "panoptic"
     """The best form of the guide, or "none". The model draws boundaries sharply, so guessed ones are left out."""
+    solid: np.ndarray | None = None
+    """Bool [H, W]: the things that the model draws, which are opaque whatever surrounds them."""
 
     @property
     def guide(self) -> Guide | None:
@@ -67,7 +69,7 @@ class Edit:
 
     def fill(self, seed: int = 0) -> Any:
         """The edited photo, of the kind that was given. Another seed gives another variant under the same layout."""
-        return self.restore(self.editor.model.fill_photo(self.photo, self.hole, self.guide, seed)[0])
+        return self.restore(self.editor.model.fill_photo(self.photo, self.hole, self.guide, seed, self.solid)[0])
 
     def save_layout(self, path: str | os.PathLike[str]) -> None:
         """Write the layout as a COCO panoptic PNG with its JSON beside it, which `read_guide` opens."""
@@ -111,17 +113,18 @@ class Scene:
     def insert(self, category: str | int, shape: Any, *, grow: int | None = None) -> Edit:
         """Add an instance of a class, by name or COCO id, in a `shape`: a mask or a box (x0, y0, x1, y1)."""
         index, shape = class_of(category), as_shape(shape, self.layout.ids.shape)
-        return self._edit(self._grown(shape, grow, SEAM), self.layout.painted(shape, index), 1)
+        return replace(self._edit(self._grown(shape, grow, SEAM), self.layout.painted(shape, index), 1), solid=shape)
 
     def replace(self, *choices: Choice, to: str | int | None = None, grow: int | None = None) -> Edit:
         """Redraw instances in their own outlines: as the class `to`, or as new ones of the same class."""
         layout, chosen = choose(self.layout, self.instances, choices)
         # A wide margin around stuff would cut into all the things that stand before it.
-        hole = self._grown(layout.mask(chosen), grow, MARGIN if layout.things[chosen].any() else SEAM)
+        shape = layout.mask(chosen)
+        hole = self._grown(shape, grow, MARGIN if layout.things[chosen].any() else SEAM)
         if to is not None:
             for segment in chosen:
                 layout = layout.painted(layout.ids == segment, class_of(to))
-        return self._edit(hole, layout, len(chosen))
+        return replace(self._edit(hole, layout, len(chosen)), solid=shape & _visible(self.photo))
 
     def move(
         self,
@@ -152,10 +155,12 @@ class Scene:
         layout = Panoptic(np.where(new, moved, behind.ids), behind.classes)
         edit = self._edit(vacated | self._grown(new, None, SEAM), layout, len(chosen))
         if regenerate:
-            return edit
+            return replace(edit, solid=new)
         inner = ~grow_hole(~new, 1)
         pixels = np.where(inner[..., None], warp.pixels(self.photo.pixels), self.photo.pixels)
         photo = self.photo.edited(pixels, inner)
+        if photo.extra is not None:
+            photo = replace(photo, extra=np.where(inner[..., None], warp.pixels(photo.extra), photo.extra))
         return replace(edit, photo=photo, hole=edit.hole & ~inner, pasted=inner, kind="semantic")
 
     def anonymize(self, *choices: Choice, threshold: float | None = None, grow: int | None = None) -> Edit:
@@ -224,6 +229,10 @@ def box_mask(boxes: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     for x0, y0, x1, y1 in wide.tolist():
         mask[y0:y1, x0:x1] = True
     return mask
+
+
+def _visible(photo: Photo) -> np.ndarray | bool:
+    return True if photo.alpha is None else photo.alpha > photo.white / 2
 
 
 def _check_rest(hole: np.ndarray) -> None:

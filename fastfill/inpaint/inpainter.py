@@ -4,17 +4,20 @@ import logging
 import operator
 import os
 import warnings
+from dataclasses import replace
 from typing import TypeVar
 
-import cv2
 import numpy as np
 import torch
 from PIL import Image
 
+from fastfill.data.boxes import bounds
 from fastfill.data.guides import Guide
-from fastfill.data.holes import check_hole, grow_hole
+from fastfill.data.holes import check_hole
+from fastfill.data.layouts import spread
 from fastfill.data.photos import Photo
 from fastfill.errors import InputError
+from fastfill.inpaint.alpha import fill_alpha, fill_channel
 from fastfill.inpaint.detail import matching_zoom, restore_detail
 from fastfill.inpaint.kinds import as_hole, as_photo
 from fastfill.inpaint.noise import normals
@@ -24,6 +27,8 @@ from fastfill.inpaint.runtime import Runtime
 
 Picture = TypeVar("Picture", Image.Image, np.ndarray, torch.Tensor)
 log = logging.getLogger("fastfill")
+
+GREY_TOLERANCE = 2.5 / 255  # lossy formats leave the channels of a grey photo up to two levels apart
 
 
 class Inpainter:
@@ -40,7 +45,7 @@ class Inpainter:
         Arrays and tensors are H x W x C or C x H x W, of uint8, uint16 or floats from 0 to 1. A PIL image is turned
         upright first, and keeps its metadata in `info`. The same seed gives the same fill.
         """
-        hole = as_hole(mask)
+        hole = as_hole(mask, getattr(image, "shape", ()))
         photo, restore = as_photo(image, hole)
         filled, passes = self.fill_photo(photo, hole, guide, seed)
         if not passes:
@@ -50,32 +55,46 @@ class Inpainter:
         return restore(filled)
 
     def fill_photo(
-        self, photo: Photo, hole: np.ndarray, guide: Guide | None = None, seed: int = 0
+        self, photo: Photo, hole: np.ndarray, guide: Guide | None = None, seed: int = 0, solid: np.ndarray | None = None
     ) -> tuple[Photo, list[Pass]]:
-        """Fill the bool [H, W] `hole`. Also returns the passes that it took, which tell any upscaling."""
+        """Fill the bool [H, W] `hole`. Also returns the passes that it took, which tell any upscaling.
+
+        Alpha is continued from around the hole, except that it becomes opaque where bool [H, W] `solid` is true.
+        """
         check_hole(hole, photo)
         self._check_guide(guide, hole.shape)
         passes = plan(hole, self.runtime.config.size, self.runtime.config.multiple)
         random = np.random.default_rng(operator.index(seed) % 2**64)
         out, todo = Photo(photo.pixels.copy(), photo.mode), hole.copy()
+        changed = hole if out.alpha is None else fill_alpha(out.alpha, hole, out.white)
+        if out.alpha is not None and solid is not None:
+            out.alpha[solid & hole] = out.white
+        # A guide may ask for colour in a grey part of a colour photo.
+        may_be_grey = photo.mode.startswith("RGB") and (guide is None or _is_grey(photo.colour, ~hole, photo.white))
         for step in passes:
             core, window = step.core.slices, step.window.slices
-            if out.alpha is not None:
-                _reopen(out.alpha[window], hole[window], out.white)
             # Earlier fills count as known, so that a hole cut in two is continued across the cut. What is clear
             # does not count: its colour is arbitrary, and most often black.
             known = ~todo[window]
-            if out.alpha is not None and (visible := known & (hole[window] | (out.alpha[window] > 0))).any():
+            if out.alpha is not None and (visible := known & (out.alpha[window] > 0)).any():
                 known = visible
             zoom = matching_zoom(todo[core], step.window.shape, step.scale)
             source = Known(out.colour[window], known, out.white, zoom)
             planes = None if guide is None else guide.planes(step.window, step.shape)
             rough = self._run(*source.reduced(step.shape), planes, random)
+            if may_be_grey and _is_grey(out.colour[window], known, out.white):
+                rough[:] = rough.mean(2, keepdims=True)
             planes = None if guide is None else guide.planes(step.window, source.weight.shape[:2])
             fill = restore_detail(source, rough, planes, step.core.within(step.window), random)
             np.copyto(out.colour[core], fill, where=repeated(todo[core].view(np.uint8), fill.shape[2]).view(bool))
             todo[core] = False
-        return photo.edited(out.pixels, hole), passes
+        if out.alpha is not None:
+            _hide_under_alpha(out, changed)
+        if photo.extra is not None:
+            photo = replace(photo, extra=(extra := photo.extra.copy()))
+            for plane in np.moveaxis(extra, 2, 0):
+                fill_channel(plane, hole, photo.white)
+        return photo.edited(out.pixels, changed), passes
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model as a file that `fastfill.load` opens."""
@@ -121,13 +140,21 @@ def check_finite(fill: torch.Tensor) -> None:
         raise InputError("the model gave values that are not finite; its weights are damaged or training diverged")
 
 
-def _reopen(alpha: np.ndarray, hole: np.ndarray, white: int) -> None:
-    """Make opaque each hole that was erased from solid surroundings, where the fill would otherwise not show."""
-    erased = hole & (alpha == 0)
-    if not erased.any():
-        return
-    count, components = cv2.connectedComponents(grow_hole(hole, 1).view(np.uint8))
-    labels, reopened = np.asarray(components, np.int32), np.zeros(count, bool)
-    reopened[labels[erased]] = True
-    reopened[labels[~hole & (alpha < white / 2)]] = False
-    alpha[hole & reopened[labels]] = white
+def _is_grey(colour: np.ndarray, known: np.ndarray, white: int) -> bool:
+    """Whether the `known` pixels of RGB `colour` have no hue. A sparse sample settles it for most photos."""
+    sparse = np.s_[:: max(len(known) // 32, 1), :: max(known.shape[1] // 32, 1)]
+    for part in (sparse, np.s_[:]):
+        red, green, blue = np.moveaxis(colour[part], 2, 0)
+        chroma = np.maximum(np.maximum(red, green), blue) - np.minimum(np.minimum(red, green), blue)
+        if ((chroma > GREY_TOLERANCE * white) & known[part]).any():
+            return False
+    return True
+
+
+def _hide_under_alpha(photo: Photo, hole: np.ndarray) -> None:
+    """Give the clear part of the hole the colour of the clear pixels nearby, or its shape would show without alpha."""
+    assert photo.alpha is not None
+    clear = photo.alpha == 0
+    if tight := bounds(clear & hole):
+        near = tight.grown(1, hole.shape).slices
+        photo.colour[near] = spread(photo.colour[near], (clear & ~hole)[near], (clear & hole)[near])

@@ -1,6 +1,7 @@
 """PIL images, arrays and tensors as photos and holes, and back."""
 
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -8,26 +9,55 @@ import torch
 from PIL import Image
 
 from fastfill.data.holes import hole_in
+from fastfill.data.mask_values import marked
 from fastfill.data.photos import MODES, Photo, check_size
 from fastfill.errors import InputError
 
 
-def as_hole(mask: Any) -> np.ndarray:
+def as_hole(mask: Any, image_shape: tuple[int, ...] = ()) -> np.ndarray:
+    """The bool [H, W] hole of a mask, or of a stack of masks. `image_shape` settles which axis a stack runs along."""
     if isinstance(mask, Image.Image):
         return hole_in(Photo.from_pil(mask))
     array = _array(mask, "mask")
-    if array.ndim == 4 and len(array) == 1:
-        array = array[0]
-    if array.ndim == 3 and (len(array) == 1 or len(array) <= 4 < array.shape[2]):
-        array = np.moveaxis(array, 0, 2)
-    if array.ndim not in (2, 3) or not array.size or np.atleast_3d(array).shape[2] not in MODES:
-        raise InputError(f"the mask must be H x W, got shape {tuple(mask.shape)}")
-    if array.dtype == bool and array.ndim == 2:
+    if array.dtype == bool and array.ndim == 2 and array.size:
         return np.ascontiguousarray(array)
-    if array.dtype.kind not in "buif" or not 0 <= array.min() <= array.max() < np.inf:
+    if array.ndim == 4 and 1 in (*array.shape[:2], array.shape[3]):
+        array = array.squeeze(next(axis for axis in (0, 1, 3) if array.shape[axis] == 1))
+    if array.ndim == 3 and _stacked_first(array.shape, image_shape):
+        array = np.moveaxis(array, 0, 2)
+    if array.ndim not in (2, 3) or 0 in array.shape[:2]:
+        raise InputError(f"the mask must be H x W, or a stack N x H x W, got shape {tuple(mask.shape)}")
+    if array.dtype.kind not in "buif" or not 0 <= array.min(initial=0) <= array.max(initial=0) < np.inf:
         raise InputError("the mask must hold finite numbers that are not negative, with 0 for what to keep")
-    array = np.atleast_3d(array.view(np.uint8) if array.dtype == bool else array)
-    return hole_in(Photo(array, MODES[array.shape[2]]))
+    if array.dtype == bool:
+        return array.any(2)
+    if _is_picture(array := np.atleast_3d(array)):
+        return hole_in(Photo(array, MODES[array.shape[2]]))
+    hole = np.zeros(array.shape[:2], bool)
+    for index in range(array.shape[2]):
+        hole |= marked(array[..., index : index + 1])
+    return hole
+
+
+def _stacked_first(shape: tuple[int, ...], image_shape: tuple[int, ...]) -> bool:
+    """Whether a mask of three axes is N x H x W, and not H x W x N."""
+    first, last = (sides in pairwise(image_shape) for sides in (shape[1:], shape[:2]))
+    return first if first != last else shape[0] == 1 or (shape[2] > 4 and shape[0] <= shape[2])
+
+
+def _is_picture(planes: np.ndarray) -> bool:
+    """Whether [H, W, N] `planes` are the channels of one picture, and not a mask for each of N instances."""
+    count = planes.shape[2]
+    if count in (1, 3) or count not in MODES:
+        return count in MODES  # three planes mark the same pixels either way
+    peak, colour = planes.max(), planes[..., :-1]
+    if (planes.min((0, 1)) > peak / 2).any():  # no instance covers everything, but an opaque alpha does
+        return True
+    if ((colour > peak / 8) & (colour < 7 / 8 * peak)).mean() > 0.25:  # a cut-out of a photo
+        return True
+    if count == 4:
+        return (colour == colour[..., :1]).all()
+    return peak >= 255 and (planes[..., 1] == peak).mean() > 0.75  # grey, with a clear margin
 
 
 def as_photo(image: Any, hole: np.ndarray) -> tuple[Photo, Callable[[Photo], Any]]:
