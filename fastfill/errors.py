@@ -2,7 +2,6 @@
 
 import importlib
 import re
-from collections import defaultdict
 from collections.abc import Iterable
 from types import ModuleType
 
@@ -30,21 +29,24 @@ def pip_line(requirements: Iterable[str]) -> str:
 
 
 def extras() -> dict[str, list[str]]:
-    """Each extra's requirements, from the installed package's metadata. Source that is not installed has none."""
+    """Each extra's requirements on this platform, from the package's metadata. Uninstalled source has none."""
     from importlib import metadata
 
+    from packaging.requirements import Requirement
+
     try:
-        requirements = metadata.requires("fastfill") or []
+        requirements = [Requirement(text) for text in metadata.requires("fastfill") or []]
     except metadata.PackageNotFoundError:
         return {}
-    own = defaultdict[str, list[str]](list)
-    for requirement in requirements:
-        if found := re.fullmatch(r"(.+?)(?:;| and) extra == '([\w-]+)'", requirement.replace('"', "'")):
-            own[found[2]].append(found[1])
+    names = [name for each in requirements for name in re.findall(r'extra == "([\w-]+)"', str(each.marker))]
 
     def expanded(extra: str) -> Iterable[str]:
-        for requirement in own[extra]:
-            inner = re.match(r"fastfill\[([\w-]+)\]", requirement)
-            yield from expanded(inner[1]) if inner else [requirement]
+        for each in requirements:
+            if not each.marker or not each.marker.evaluate({"extra": extra}) or each.marker.evaluate({"extra": ""}):
+                continue
+            if each.name == "fastfill":
+                yield from (text for inner in sorted(each.extras) for text in expanded(inner))
+            else:
+                yield str(each).partition(";")[0].strip()
 
-    return {extra: list(dict.fromkeys(expanded(extra))) for extra in list(own)}
+    return {extra: list(dict.fromkeys(expanded(extra))) for extra in dict.fromkeys(names)}

@@ -79,11 +79,15 @@ def _tensorrt() -> str:
 def _extras() -> dict[str, str]:
     report = {}
     for extra, requirements in extras().items():
-        if extra not in HIDDEN_EXTRAS:
+        if not requirements:
+            report[f"extra {extra}"] = "not available on this platform"
+        elif extra not in HIDDEN_EXTRAS:
             missing = [requirement for requirement in requirements if not _installed(requirement)]
             report[f"extra {extra}"] = f"incomplete; run: {pip_line(missing)}" if missing else "installed"
     return report or {"extras": "unknown, because fastfill is run from its source; install it with: pip install ."}
 
 
 def _installed(requirement: str) -> bool:
-    return any(True for _ in importlib.metadata.distributions(name=re.split(r"[^\w.-]", requirement)[0]))
+    """A build for CUDA 13 serves as well as the one for 12, and the two would overwrite each other's files."""
+    name = re.split(r"[^\w.-]", requirement)[0]
+    return any(list(importlib.metadata.distributions(name=each)) for each in {name, name.replace("-cu12", "-cu13")})

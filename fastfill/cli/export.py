@@ -74,5 +74,8 @@ def export(
             f"the engine, built in {report.build_seconds:.0f} s, is within {report.engine_error:.1f}/255 of {reference}"
         )
     elif report.build_seconds is not None:
-        say(f"the engine, built in {report.build_seconds:.0f} s, has not been run: that needs a GPU")
+        say(
+            f"the engine, built in {report.build_seconds:.0f} s, has not been run: "
+            "that needs an RTX GPU of compute capability 8.0 or later"
+        )
     say(f"wrote {out} ({'fp16' if report.half else 'fp32'}, {out.expanduser().stat().st_size / 1e6:.1f} MB)")

@@ -37,7 +37,7 @@ class BuildOptions:
 
 
 def build_engine(path: Path, model: Any, options: BuildOptions, device: torch.device) -> bytes:
-    """The plan for `device`. If that is not a GPU, TensorRT-RTX builds for every GPU that it supports."""
+    """The plan for `device`. If that is not a GPU, TensorRT-RTX builds for its GPUs from Ampere on."""
     # On a thread of its own, because TensorRT would swallow a Ctrl-C that lands in one of its callbacks.
     stop = threading.Event()
     with ThreadPoolExecutor(1) as thread:
@@ -51,7 +51,7 @@ def _build(path: Path, model: Any, options: BuildOptions, device: torch.device, 
     trt, (config, sizes, half) = builder_for(device), read_header(path, model)
     api, gpu = trt.api, gpu_name(device) if device.type == "cuda" else ANY_RTX
     with torch.cuda.device(device if device.type == "cuda" else -1):
-        builder = api.Builder(trt.logger)
+        builder = trt.start(api.Builder)
         network = builder.create_network(1 << int(api.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
         parser, data = api.OnnxParser(network, trt.logger), model.SerializeToString()
         if not parser.parse(data):
@@ -85,6 +85,7 @@ def builder_for(device: torch.device) -> TensorRT:
         raise InputError(
             f"{trt.name} builds only on the GPU that will run the engine; export an .onnx file to take there"
         )
+    trt.check_gpu(device)
     return trt
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from fastfill.errors import InputError
 from fastfill.inpaint.exported import FORMAT_VERSION, OUTPUT, ExportedConfig, ExportedRuntime, Feed, Sizes, input_shapes
 from fastfill.inpaint.graphs import CAPTURE, Recording
-from fastfill.inpaint.plans import ANY_RTX, Label, TensorRT, find_tensorrt, gpu_name
+from fastfill.inpaint.plans import Label, TensorRT, find_tensorrt, gpu_name
 from fastfill.inpaint.runtime import choose_device
 from fastfill.models.config import GUIDE_KINDS
 
@@ -139,10 +139,11 @@ def _deserialise(path: Path, plan: bytes, trt: TensorRT, device: torch.device) -
 
     if label and label.format > FORMAT_VERSION:
         raise InputError(f"{path}: format {label.format} needs a newer fastfill")
-    if gpu is None or (label and (label.library != trt.name or label.gpu not in (gpu, ANY_RTX))):
+    trt.check_gpu(device)
+    if gpu is None or (label and (label.library != trt.name or not label.fits(gpu))):
         raise refusal("")
     with torch.cuda.device(device):
-        runtime = trt.api.Runtime(trt.logger)
+        runtime = trt.start(trt.api.Runtime)
         engine = runtime.deserialize_cuda_engine(plan)
     if engine is None:
         raise refusal(f", which cannot load it ({trt.cause()})")

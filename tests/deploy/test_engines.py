@@ -9,6 +9,7 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 import torch
@@ -24,7 +25,7 @@ from fastfill.inpaint.runtime import choose_device
 from fastfill.models.config import GENERATORS, GatedConfig
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="running an engine needs a GPU")
-ORIN = "Orin (sm_87)"
+ORIN = "Orin (sm_87), 8 SMs, 8 GB"
 
 
 def narrow(preset):
@@ -134,8 +135,7 @@ class StandIn:
 def board(monkeypatch, exported, tmp_path):
     """Pretends to be a Jetson, and returns a function that loads an engine with a given label."""
     api, empty = find_tensorrt().api, torch.empty
-    trt = types.SimpleNamespace(api=mock.Mock(CudaGraphStrategy=mock.Mock()), rtx=False, name="TensorRT 10.3.0")
-    trt.logger, trt.cause = None, lambda: "a reason"
+    trt = plans.TensorRT(mock.Mock(__name__="tensorrt", __version__="10.3.0", ILogger=api.ILogger))
     stream = mock.Mock(cuda_stream=7)
     cuda = types.SimpleNamespace(device=contextlib.nullcontext, stream=contextlib.nullcontext, Stream=lambda: stream)
     pretend = mock.Mock(wraps=torch, cuda=cuda, empty=lambda count, dtype, **_: empty(count, dtype=dtype))
@@ -172,7 +172,13 @@ def test_a_failed_recording_leaves_the_engine_running(board):
 
 
 @pytest.mark.parametrize(
-    "other", [{"gpu": "NVIDIA A100 (sm_80)"}, {"library": "TensorRT 11.4.1"}, {"gpu": plans.ANY_RTX, "loads": False}]
+    "other",
+    [
+        {"gpu": "NVIDIA A100 (sm_80)"},
+        {"gpu": "Orin (sm_87), 16 SMs, 64 GB"},
+        {"library": "TensorRT 11.4.1"},
+        {"gpu": plans.ANY_RTX, "loads": False},
+    ],
 )
 def test_an_engine_from_elsewhere_names_both_and_the_way_to_rebuild(board, other):
     with pytest.raises(fastfill.InputError) as error:
@@ -180,6 +186,67 @@ def test_an_engine_from_elsewhere_names_both_and_the_way_to_rebuild(board, other
     built, here = str(error.value).split("and this is")
     assert next(iter(other.values())) in built and f"TensorRT 10.3.0 on {ORIN}" in here
     assert "fastfill export --model MODEL.onnx -o '" in here and here.endswith("my model.engine'")
+
+
+def test_a_label_that_gives_only_the_gpus_name_is_still_read(board):
+    label = Label.find(b"\0fastfill 1;32;8;17;TensorRT 10.3.0;Orin (sm_87);\xff")
+    assert label == Label(32, 8, 17, "TensorRT 10.3.0", "Orin (sm_87)", 1)
+    assert board(gpu=label.gpu)[0].config.size == 32
+
+
+def pretend_gpu(monkeypatch, name, capability, multiprocessors, mebibytes, integrated=False):
+    card = types.SimpleNamespace(name=name, major=capability[0], minor=capability[1], is_integrated=integrated)
+    card.multi_processor_count, card.total_memory = multiprocessors, mebibytes << 20
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: card)
+    return torch.device("cuda")
+
+
+def test_orin_modules_have_different_names(monkeypatch):
+    def name(*module):
+        return plans.gpu_name(pretend_gpu(monkeypatch, "Orin", (8, 7), *module, integrated=True))
+
+    assert name(8, 7620) == name(8, 6480) == ORIN
+    assert len({name(*module) for module in [(4, 3600), (8, 7620), (8, 15650), (14, 30700), (16, 62840)]}) == 5
+
+
+def test_the_longest_label_fits_an_engines_name(monkeypatch):
+    gpu = plans.gpu_name(pretend_gpu(monkeypatch, "x" * 256, (12, 1), 188, 120_000, integrated=True))
+    label = Label(4096, 128, 31, "TensorRT-RTX 1.7.1.116", gpu)
+    assert len(str(label)) < 128 and Label.find(str(label).encode()) == label
+
+
+def test_turing_is_sent_to_full_tensorrt(monkeypatch):
+    if not find_tensorrt().rtx:
+        pytest.skip("full TensorRT serves Turing")
+    device = pretend_gpu(monkeypatch, "NVIDIA GeForce RTX 2080", (7, 5), 46, 8000)
+    plan = str(Label(32, 8, 1, find_tensorrt().name, plans.ANY_RTX)).encode()
+    for call in (
+        lambda: building.builder_for(device),
+        lambda: engines._deserialise(Path(), plan, find_tensorrt(), device),
+    ):
+        with pytest.raises(fastfill.InputError, match=r"needs compute capability 8\.0.*RTX 2080.*full TensorRT"):
+            call()
+
+
+def test_a_driver_that_is_too_old_is_named(board, exported, monkeypatch):
+    def fail(logger):
+        logger.log(logger.Severity.ERROR, "CUDA initialization failure with error: 35")
+        raise TypeError("pybind11::init(): factory function returned nullptr")
+
+    trt = engines.find_tensorrt()
+    trt.api.Runtime.side_effect = trt.api.Builder.side_effect = fail
+    monkeypatch.setattr(building, "builder_for", lambda _: trt)
+    model = onnx.load(exported)
+    for call in (board, lambda: building.build_engine(exported, model, building.BuildOptions(), torch.device("cpu"))):
+        with pytest.raises(fastfill.InputError, match=r"does not start \(CUDA init.* 35\).*tensorrt-cu12"):
+            call()
+
+
+def test_each_of_tensorrts_warnings_is_shown_once(caplog):
+    logger = plans.TensorRT(find_tensorrt().api).logger
+    for severity in (logger.Severity.INFO, logger.Severity.WARNING, logger.Severity.WARNING):
+        logger.log(severity, f"{severity.name} about\nanother device")
+    assert caplog.messages == ["TensorRT warns: WARNING about another device"]
 
 
 def test_doctor_names_the_runtimes(command):
