@@ -5,13 +5,20 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from setuptools import Extension, find_packages, setup
+from setuptools import Extension, __version__, find_packages, setup
 from setuptools.command.build_ext import build_ext
+
+# pip before 22.3 lets the system's setuptools hide the one that it fetched for the build. One that is too old to read
+# pyproject.toml would install a package named UNKNOWN, with no dependencies and no command.
+if int(__version__.partition(".")[0]) < 77:
+    sys.exit(f"error: the build needs setuptools 77 and got {__version__}; first run: pip install -U pip setuptools")
 
 sys.path.insert(0, str(Path(__file__).parent))
 from csrc import compile as native
 
-STEPS: dict[str, Callable[[], list[native.Step]]] = {"fastfill._cpu": native.cpu_steps}
+STEPS: dict[str, Callable[[], list[native.Step]]] = {}
+if sys.platform != "win32":
+    STEPS["fastfill._cpu"] = native.cpu_steps
 if native.cuda_wanted():
     STEPS["fastfill._cuda"] = native.cuda_steps
 

@@ -34,6 +34,12 @@ def test_a_failed_build_does_not_fail_the_install(tmp_path):
     assert "no-such-compiler" in (tmp_path / "lib/fastfill/_cpu.log").read_text()
 
 
+def test_a_setuptools_that_cannot_read_the_project_is_refused():
+    script = "import runpy, setuptools; setuptools.__version__ = '59.6.0'; runpy.run_path('setup.py')"
+    result = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)
+    assert result.returncode == 1 and "got 59.6.0; first run: pip install -U pip" in result.stderr
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="preloads GCC's sanitizer")
 def test_the_ops_under_address_sanitizer(tmp_path):
     build = runpy.run_path(str(ROOT / "csrc/compile.py"))
