@@ -129,7 +129,7 @@ def _webp(photo: Photo, quality: int | None) -> bytes:
 def _heif(photo: Photo, format: str, quality: int | None) -> bytes:
     if photo.mode == "LA" and format == "AVIF":  # Pillow writes it as RGBA, so a grey profile would be void
         photo = _to_srgb(photo)
-    options = {"quality": quality or heif.QUALITY} | _pick(photo, "icc_profile", "exif", "xmp")
+    options = {"quality": quality or heif.QUALITY[format]} | _pick(photo, "icc_profile", "exif", "xmp")
     if format == "HEIF":
         return heif.encode_heic(photo.pixels, photo.mode, photo.info.get("cicp"), options)
     return heif.encode_avif(replace(photo, indexed=None).eight_bit().to_pil(), photo.info.get("cicp"), options)

@@ -83,13 +83,21 @@ class JpegSource:
         return np.max([each.sampling for each in self.components], 0) // self.components[index].sampling
 
     def _upright(self, blocks: np.ndarray, index: int) -> np.ndarray | None:
-        """Turn a component's [rows, columns, 8, 8] blocks. A partial block cannot lead, so that case gives None."""
-        transpose, *steps = self.orientation
-        partial = np.array(self.pixels.shape[:2]) % (8 * self._subsampling(index)) > 0
-        if (partial & (np.array(steps) < 0)).any():
+        """Turn a component's [rows, columns, 8, 8] blocks.
+
+        Nothing is lost unless a partial block would come first: then the samples are turned and quantised again. If
+        even a partial sample would, this gives None.
+        """
+        (transpose, *steps), table = self.orientation, self.components[index].table
+        sides, subsampling, mirrored = np.array(self.pixels.shape[:2]), self._subsampling(index), np.array(steps) < 0
+        if (sides % subsampling)[mirrored].any():
             return None
+        if ((shape := -(-sides // subsampling)) % 8)[mirrored].any():
+            height, width = shape[::-1] if transpose else shape
+            samples = _inverse_dct(blocks, table.T if transpose else table)[:height, :width]
+            return _dct(_padded(self.orientation.upright(samples), 8, 8), table)
         blocks = self.orientation.upright(blocks.swapaxes(2, 3) if transpose else blocks)
-        if min(steps) < 0:  # mirroring negates the cosines of odd frequency
+        if mirrored.any():  # mirroring negates the cosines of odd frequency
             blocks *= np.outer(*(np.int16(step) ** np.arange(8, dtype=np.int16) for step in steps))
         return blocks
 
@@ -103,14 +111,12 @@ class JpegSource:
             x, y, columns, rows = cv2.boundingRect(touched[top : top + STRIP].view(np.uint8))
             if columns:
                 y += top
-                part = pixels[y * height : (y + rows) * height, x * width : (x + columns) * width]
-                part = cv2.copyMakeBorder(part, 0, -len(part) % height, 0, -part.shape[1] % width, cv2.BORDER_REPLICATE)
+                part = _padded(
+                    pixels[y * height : (y + rows) * height, x * width : (x + columns) * width], height, width
+                )
                 samples = cv2.resize(self._samples(part, index), (8 * columns, 8 * rows), interpolation=cv2.INTER_AREA)
-                cosines = samples.reshape(rows, 8, columns, 8).swapaxes(1, 2).reshape(-1, 64) @ _DCT
-                steps = np.maximum(self.components[index].table, 1, dtype=np.float32)
-                new = np.rint(cosines.reshape(rows, columns, 8, 8) / steps).clip(-1023, 1023)
                 box = np.s_[y : y + rows, x : x + columns]
-                np.copyto(blocks[box], new, "unsafe", touched[box][..., None, None])
+                np.copyto(blocks[box], _dct(samples, self.components[index].table), where=touched[box][..., None, None])
         return blocks
 
     def _samples(self, pixels: np.ndarray, index: int) -> np.ndarray:
@@ -140,6 +146,22 @@ class JpegSource:
         for (key, (down, across), _), table in zip(self.components, tables, strict=True):
             header += bytes([key, 16 * across + down, distinct.index(table)])
         yield _segment(SOF1 if wide else SOF0, header)
+
+
+def _padded(samples: np.ndarray, height: int, width: int) -> np.ndarray:
+    return cv2.copyMakeBorder(samples, 0, -len(samples) % height, 0, -samples.shape[1] % width, cv2.BORDER_REPLICATE)
+
+
+def _dct(samples: np.ndarray, table: np.ndarray) -> np.ndarray:
+    """The quantised int16 blocks, [rows, columns, 8, 8], of float32 [8 rows, 8 columns] `samples`."""
+    blocks = samples.reshape(len(samples) // 8, 8, -1, 8).swapaxes(1, 2)
+    cosines = blocks.reshape(-1, 64) @ (_DCT / np.maximum(table.ravel(), 1, dtype=np.float32))
+    return np.rint(cosines, out=cosines).clip(-1023, 1023, out=cosines).astype(np.int16).reshape(blocks.shape)
+
+
+def _inverse_dct(blocks: np.ndarray, table: np.ndarray) -> np.ndarray:
+    samples = blocks.reshape(-1, 64) @ (_DCT * table.ravel().astype(np.float32)).T
+    return samples.reshape(blocks.shape).swapaxes(1, 2).reshape(8 * len(blocks), -1)
 
 
 def _changed(pixels: np.ndarray, before: np.ndarray) -> np.ndarray:

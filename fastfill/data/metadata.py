@@ -26,11 +26,11 @@ _PNG_TEXT = {
 _UTF16_TAGS = {Tag.UserComment, Tag.XPTitle, Tag.XPComment, Tag.XPAuthor, Tag.XPKeywords, Tag.XPSubject}
 _EXIF_TAGS = {
     269, 270, 271, 272, 285, 305, 306, 315, 316, 33432, 18246, 18249, *_UTF16_TAGS,  # description, credit and rating
-    282, 283, 286, 287, 296, 301, 318, 319,  # resolution and colour
+    282, 283, 286, 287, 296, 301, 318, 319, 531,  # resolution and colour
     33550, 33922, 34264, 34735, 34736, 34737, 42112, 42113,  # GeoTIFF's coordinates, and GDAL's band descriptions
     33434, 33437, 34850, 34852, 34855, *range(34864, 34870),  # exposure
     36864, 36867, 36868, *range(36880, 36883), *range(37520, 37523),  # version and times
-    37121, *range(37377, 37387), *range(37888, 37894),  # camera settings and the environment
+    37121, 37122, *range(37377, 37387), *range(37888, 37894),  # camera settings and the environment
     40960, 40961, 40962, 40963, 41483, 41486, 41487, 41488, 41493, 41495, 41728, 41729,  # image and sensor
     *range(41985, 41995), 41996, 42016, *range(42032, 42045), 42080, 42240,  # capture, camera and lens
 }  # fmt: skip

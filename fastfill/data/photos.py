@@ -225,7 +225,7 @@ def _tiff(image: Image.Image, file: BinaryIO) -> Photo:
 def _heif(image: Image.Image, file: BinaryIO) -> Photo:
     data = _content(file)
     image.info["cicp"] = None if image.info.get("icc_profile") else heif.read_cicp(data)
-    photo = replace(Photo.from_pil(image), lossy={"quality": heif.QUALITY})
+    photo = replace(Photo.from_pil(image), lossy={})
     if image.info.get("bit_depth", 8) > 8 and not image.mode.endswith("a"):
         return replace(photo, pixels=heif.read_deep(data))
     return photo
