@@ -5,7 +5,6 @@ import struct
 from concurrent.futures import ThreadPoolExecutor
 
 import cv2
-import jpeglib
 import numpy as np
 import pillow_heif
 import pytest
@@ -20,6 +19,8 @@ from fastfill.data.datasets import read_pixels, read_reduced
 from fastfill.data.encoding import encode
 from fastfill.data.photos import decode_photo
 from fastfill.errors import InputError
+
+jpeglib = pytest.importorskip("jpeglib")
 
 
 def scene(height, width, mode="RGB"):
@@ -134,6 +135,14 @@ def test_a_jpeg_that_jpeglib_cannot_read_keeps_its_tables(monkeypatch):
     assert Image.open(io.BytesIO(out)).quantization == Image.open(io.BytesIO(source)).quantization
     assert JpegImagePlugin.get_sampling(Image.open(io.BytesIO(out))) == 1
     assert abs(shown(out) - shown(source)).mean() < 2
+
+
+def test_without_jpeglib_a_jpeg_is_encoded_again_with_its_turned_tables(monkeypatch):
+    monkeypatch.setattr("fastfill.data.jpeg.AVAILABLE", False)
+    source = saved(scene(48, 64), "JPEG", 6, quality=93)
+    before, after = (Image.open(io.BytesIO(data)) for data in (source, encode(read(source), "JPEG")))
+    assert np.array_equal(np.reshape(after.quantization[0], (8, 8)), np.reshape(before.quantization[0], (8, 8)).T)
+    assert abs(np.asarray(after) - shown(source)).mean() < 3
 
 
 @pytest.mark.parametrize("quality", [15, 50, 75, 88, 99])

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from PIL import ExifTags, Image, PngImagePlugin
 
-from fastfill.data import heif, tiff
+from fastfill.data import heif, jpeg, tiff
 from fastfill.data.metadata import COLOUR_KEYS, IPTC_RESOURCE
 from fastfill.data.photos import SUFFIXES, Photo
 from fastfill.errors import InputError
@@ -111,9 +111,12 @@ def _jpeg(photo: Photo, quality: int | None) -> bytes:
             raise InputError("this photo's metadata is too long for JPEG; choose PNG or TIFF")
     if iptc:
         options["extra"] = struct.pack(">HH", 0xFFED, len(options["extra"]) + 2) + options["extra"]
-    if quality is None and photo.jpeg and photo.jpeg.pixels.shape == opaque.pixels.shape:
-        return photo.jpeg.rewrite(opaque.pixels, _save(Image.new("L", (1, 1)), "JPEG", options))
-    options |= NEW_JPEG | (photo.lossy if photo.lossy and photo.format == "JPEG" else {})
+    options |= {} if photo.jpeg else NEW_JPEG
+    if photo.jpeg and quality is None:
+        if jpeg.AVAILABLE and photo.jpeg.pixels.shape == opaque.pixels.shape:
+            return photo.jpeg.rewrite(opaque.pixels, _save(Image.new("L", (1, 1)), "JPEG", options))
+        options["qtables"] = [component.table.ravel().tolist() for component in photo.jpeg.components]
+    options |= (photo.jpeg and photo.lossy) or {}
     return _save(opaque.to_pil(), "JPEG", options | ({"quality": quality} if quality else {}))
 
 

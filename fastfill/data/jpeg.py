@@ -4,6 +4,7 @@ jpeglib serves as the entropy coder alone. The frame header and the tables are t
 """
 
 import functools
+import importlib.util
 import re
 import struct
 import tempfile
@@ -21,6 +22,7 @@ from fastfill.data.orientation import Orientation
 
 SOF0, SOF1, DHT, SOS, DQT, APP0, APP14 = 0xC0, 0xC1, 0xC4, 0xDA, 0xDB, 0xE0, 0xEE
 START, END = b"\xff\xd8", b"\xff\xd9"
+AVAILABLE = importlib.util.find_spec("jpeglib") is not None  # it has no build for Linux on Arm
 STRIP = 32  # rows of blocks that are transformed at a time
 
 _MARKER = re.compile(rb"\xff[\xc0-\xcf\xd9-\xfe]")  # the end of the image, or a marker that has a length
