@@ -80,3 +80,9 @@ def test_a_photo_within_the_working_size_is_never_reduced():
     hole = box((256, 200), 5, 250, 5, 195)
     assert NATIVE_THICKNESS * 256 < 190
     assert {step.scale for step in plan(hole, 256, 32)} == {1}
+
+
+def test_the_padding_of_a_thin_photo_counts_towards_a_pass():
+    hole = np.zeros((1, 100_000), bool)
+    hole[0, ::50] = True
+    assert max(32 * step.shape[1] for step in plan(hole, 256, 32)) <= (LARGEST_PASS * 256) ** 2

@@ -16,7 +16,7 @@ from fastfill.data.boxes import Box, bounds
 NATIVE_THICKNESS = 0.5  # a hole up to this thick is filled at full resolution
 REDUCED_THICKNESS = 0.375  # a thicker one is reduced to this
 CONTEXT = 0.25  # known pixels taken on each side of a hole
-LARGEST_PASS = 2.5  # one pass has at most the pixels of a square of this side
+LARGEST_PASS = 2.5  # one pass, with its padding, has at most the pixels of a square of this side
 
 _CUT_COST = 1.5  # a hole is cut in two only where that makes it this many times cheaper
 _MAP_PIXELS = 1 << 19  # planning uses a map of about this many cells
@@ -89,7 +89,8 @@ class _Planner:
             halves = box._replace(y1=box.y0 + cut), box._replace(y0=box.y0 + cut)
         parts = self._cover(halves[0], scale) + self._cover(halves[1], scale)
         split_cost = sum(math.prod(part.shape) for part in parts) * (1 if len(gaps) else _CUT_COST)
-        return [whole] if math.prod(whole.shape) <= min(split_cost, (LARGEST_PASS * self.size) ** 2) else parts
+        padded = math.prod(math.ceil(side / self.multiple) * self.multiple for side in whole.shape)
+        return [whole] if math.prod(whole.shape) <= split_cost and padded <= (LARGEST_PASS * self.size) ** 2 else parts
 
     def _pass(self, box: Box, scale: float) -> Pass:
         region, cell = self.region, self.cell

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -26,6 +27,7 @@ MOST_COATS = 500  # how many times over the marks may paint the photo, which bou
 _VALUES = {"erase": 0, "hole": 254, "edge": 255}  # a class is its own value
 _SHIFT = 3  # OpenCV takes coordinates in fixed point, with this many bits after the point
 _THIN = 32  # a thinner line takes about as long to draw as one of this width
+_CLOSED = 3  # the coats that a closed mark counts as, over its box
 _MARKS: TypeAdapter[list[Mark]] = TypeAdapter(Annotated[list[Mark], Field(fail_fast=True)])
 
 
@@ -49,12 +51,15 @@ class Drawing:
 
 
 def parse_marks(document: Any) -> list[Mark]:
+    # Counted first, since no other thread runs while they are validated. What cannot be counted is refused there.
+    with suppress(TypeError, KeyError):
+        counts = itertools.accumulate(len(line) for mark in document for line in mark["lines"])
+        if any(count > MOST_POINTS for count in counts):
+            raise InputError(f"marks: more than {MOST_POINTS} points; fill in several steps")
     try:
         marks = _MARKS.validate_python(document)
     except ValidationError as error:
         raise InputError(f"marks: {first_fault(error.errors())}") from error
-    if sum(len(line) for mark in marks for line in mark.lines) > MOST_POINTS:
-        raise InputError(f"marks: more than {MOST_POINTS} points; fill in several steps")
     if any((mark.tool == "class") != (mark.category is not None) for mark in marks):
         raise InputError('marks: the tool "class" needs a category, and no other tool takes one')
     if {"class", "edge"} <= {mark.tool for mark in marks}:
@@ -72,7 +77,7 @@ def draw_marks(marks: list[Mark], shape: tuple[int, ...]) -> Drawing:
         width = max(round(mark.width), 1)
         paint += sum((np.abs(np.diff(line, axis=0)).sum() + width * len(line)) * max(width, _THIN) for line in lines)
         box = _box_around(lines, shape) if mark.closed else Box(0, 0, 0, 0)
-        if (paint := paint + math.prod(box.shape)) > MOST_COATS * max(values.size, 10**6):
+        if (paint := paint + _CLOSED * math.prod(box.shape)) > MOST_COATS * max(values.size, 10**6):
             raise InputError(f"marks: they paint the photo more than {MOST_COATS} times over")
         stop_if_abandoned()
         fixed = [np.rint((line - 0.5) * 2**_SHIFT).astype(np.int32) for line in lines]
