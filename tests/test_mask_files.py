@@ -146,3 +146,9 @@ def test_the_channels_of_a_picture_are_no_stack(name):
     array = np.asarray(opened(MASKS[name]))
     for form in (array, np.moveaxis(array, 2, 0)):
         assert np.array_equal(as_hole(form), HOLE)
+
+
+@pytest.mark.parametrize("values", [(255, 255), (255, 250), ((255, 0, 0), (255, 0, 0))])
+def test_a_mask_that_is_bright_all_over_covers_everything(values):
+    mask = np.array(values, np.uint8)[noise(24, 32) % 2]
+    assert as_hole(mask).all()

@@ -24,7 +24,8 @@ def marked(values: np.ndarray, invert: bool = False) -> np.ndarray:
     if peak <= LARGEST_LABEL:
         return (level > 0) ^ invert
     bright = level > peak / 2 if level.dtype.kind == "f" else level > peak // 2
-    if np.count_nonzero(level) == np.count_nonzero(bright) < bright.size:  # nothing is between black and bright
+    black_or_bright = np.count_nonzero(level) == np.count_nonzero(bright) < bright.size
+    if black_or_bright or (bright.all() and (values == values[0, 0]).all()):
         return bright ^ invert
     if _is_class_map(level):
         return _classes(values, level, bright, invert)

@@ -116,7 +116,7 @@ def preview(form: schema.PhotoForm) -> Response:
     size = max(round(width * scale), 1), max(round(height * scale), 1)
     pixels = np.atleast_3d(cv2.resize(photo.pixels, size, interpolation=cv2.INTER_AREA))
     colours = {key: photo.info[key] for key in COLOUR_KEYS if key in photo.info}
-    format = "JPEG" if photo.mode in ("L", "RGB") else "PNG"
+    format = "JPEG" if photo.mode in ("L", "RGB") and "cicp" not in colours else "PNG"
     return _picture(Photo(pixels, photo.mode, colours), format, None, {"X-Photo-Size": f"{width}x{height}"})
 
 
