@@ -35,18 +35,18 @@ def marked(values: np.ndarray, invert: bool = False) -> np.ndarray:
 
 def _is_class_map(level: np.ndarray) -> bool:
     """Whether edges are steps, with no ramp across them and hardly any blended or noisy pixels."""
-    span, edges, soft, highest = float(np.ptp(level)), 0, 0, 0.0
+    peak, edges, soft, highest = float(level.max()), 0, 0, 0.0
     for lines in (level, level.T):
         changes = lines[:, 1:] != lines[:, :-1]
         steps = lines[:, 1:][changes].astype(np.float32) - lines[:, :-1][changes]
         alone = changes[:, 1:] & changes[:, :-1]
         before, own, after = (each[alone].astype(np.float32) for each in (lines[:, :-2], lines[:, 1:-1], lines[:, 2:]))
-        thin_line = ((own - before) * (own - after) > 0) & (np.minimum(abs(own - before), abs(own - after)) > span / 8)
+        thin_line = ((own - before) * (own - after) > 0) & (np.minimum(abs(own - before), abs(own - after)) > peak / 8)
         # JPEG at its best quality leaves only a few specks, a level or two below white.
-        speck = (before == after) & (before == level.max()) & (before - own <= span / 100)
+        speck = (before == after) & (before == peak) & (before - own <= peak / 100)
         edges, soft = edges + len(steps), soft + np.count_nonzero(~thin_line) + 4 * np.count_nonzero(speck)
         highest = max(highest, abs(steps).max(initial=0))
-    return soft <= MOST_SOFT * edges and highest >= span / 2
+    return soft <= MOST_SOFT * edges and highest >= (peak - level.min()) / 2
 
 
 def _classes(values: np.ndarray, level: np.ndarray, bright: np.ndarray, invert: bool) -> np.ndarray:
