@@ -1,5 +1,6 @@
 #include "memory.h"
 
+#include <pthread.h>
 #include <sys/mman.h>
 
 #include <algorithm>
@@ -57,6 +58,8 @@ public:
         return total;
     }
 
+    std::mutex& mutex() { return mutex_; }
+
 private:
     struct Arena {
         char* base;
@@ -97,6 +100,19 @@ Pool& pool(Lifetime lifetime) {
     static Pool* const pools = new Pool[2];
     return pools[int(lifetime)];
 }
+
+void lock_pools() {
+    pool(Lifetime::BRIEF).mutex().lock();
+    pool(Lifetime::LONG).mutex().lock();
+}
+
+void unlock_pools() {
+    pool(Lifetime::LONG).mutex().unlock();
+    pool(Lifetime::BRIEF).mutex().unlock();
+}
+
+// Any thread may be freeing a tensor during a fork, and the child must not inherit a pool that it has locked.
+[[maybe_unused]] const int at_fork = pthread_atfork(lock_pools, unlock_pools, unlock_pools);
 
 }  // namespace
 

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -18,6 +17,7 @@ from fastfill.inpaint.edits import Edit, Scene, rgb
 from fastfill.inpaint.kinds import as_hole, as_photo
 from fastfill.inpaint.persons import DETR, Detector, DetrDetector
 from fastfill.inpaint.segmenters import Segmenter, load_segmenter
+from fastfill.processes import Lock
 
 METHODS = ("refill", "predict")
 
@@ -40,24 +40,25 @@ class Editor:
         detector: Detector | Name = None,
         device: str | torch.device | None = None,
     ) -> None:
-        self._model, self._segmenter, self._first_model, self._detector = model, segmenter, first_model, detector
-        self._device = device
+        self._model, self._segmenter = _Lazy(model, device), _Lazy(segmenter, device)
+        self._first_model = None if first_model is None else _Lazy(first_model, device)
+        self._detector = _Lazy(detector or DETR, device)
 
-    @cached_property
+    @property
     def model(self) -> Inpainter:
-        return self._open(self._model, load)
+        return self._model.get(load)
 
-    @cached_property
+    @property
     def first_model(self) -> Inpainter:
-        return self.model if self._first_model is None else self._open(self._first_model, load)
+        return self.model if self._first_model is None else self._first_model.get(load)
 
-    @cached_property
+    @property
     def segmenter(self) -> Segmenter:
-        return self._open(self._segmenter, load_segmenter)
+        return self._segmenter.get(load_segmenter)
 
-    @cached_property
+    @property
     def detector(self) -> Detector:
-        return self._open(self._detector or DETR, DetrDetector)
+        return self._detector.get(DetrDetector)
 
     def open(self, image: Any, layout: Guide | None = None) -> Scene:
         """A photo to edit: a PIL image, an array or a tensor. It is segmented, unless its `layout` is given."""
@@ -95,8 +96,18 @@ class Editor:
             raise InputError(f"the method {method} makes no first fill, so it has no use for a first model")
         return method
 
-    def _open(self, given: Any, opener: Callable[..., Any]) -> Any:
-        return opener(given, self._device) if given is None or isinstance(given, str | os.PathLike) else given
+
+class _Lazy:
+    """A model, or its name until one thread has opened it."""
+
+    def __init__(self, given: Any, device: str | torch.device | None) -> None:
+        self._value, self._device, self._lock = given, device, Lock()
+
+    def get(self, opener: Callable[..., Any]) -> Any:
+        with self._lock:
+            if self._value is None or isinstance(self._value, str | os.PathLike):
+                self._value = opener(self._value, self._device)
+            return self._value
 
 
 def _as_photo(image: Any, hole: np.ndarray | None = None) -> tuple[Photo, Callable[[Photo], Any]]:

@@ -1,7 +1,6 @@
 """What the runtimes of exported networks share: the inputs' layout, and fitting any crop to their sizes."""
 
 import os
-import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -15,6 +14,7 @@ from torch import Tensor
 
 from fastfill.errors import InputError
 from fastfill.inpaint.passes import CONTEXT
+from fastfill.processes import Lock
 
 FORMAT_VERSION = 1
 OUTPUT = "filled"
@@ -102,7 +102,7 @@ class ExportedRuntime(ABC):
         self.on_gpu = on_gpu
         self.path, self.profiles, self.sizes, self.description = path, profiles, profiles[-1], description
         self.config = replace(config, size=min(config.size, *self.sizes.most[1:]))
-        self._lock = threading.Lock()
+        self._lock = Lock()
 
     @abstractmethod
     def run(self, feed: Feed) -> np.ndarray:

@@ -1,7 +1,6 @@
 """Inference on a CUDA GPU: half precision, and a CUDA graph for each size of input that comes up again."""
 
 import copy
-import threading
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,6 +11,7 @@ from torch import Tensor
 from fastfill.kernels.layout import freeze
 from fastfill.models.generator import Generator
 from fastfill.ops import backend
+from fastfill.processes import Lock
 
 Inputs = Sequence[Tensor | None]
 
@@ -20,7 +20,7 @@ MOST_GRAPHS = 8
 # PyTorch's cache of 4096 cuFFT plans evicts one that a graph still points into.
 MOST_SIZES = 64
 
-CAPTURE = threading.Lock()  # a process may capture only one graph at a time
+CAPTURE = Lock()  # a process may capture only one graph at a time
 
 
 class Recording:

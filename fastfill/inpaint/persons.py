@@ -2,7 +2,6 @@
 
 import math
 import os
-import threading
 from typing import Any, Protocol
 
 import cv2
@@ -14,6 +13,7 @@ from fastfill.data.boxes import Box
 from fastfill.inpaint.runtime import choose_device
 from fastfill.models.backbones import IMAGENET, FoldedResNet, Normalise
 from fastfill.models.hub import load_whole, opening
+from fastfill.processes import Lock, PickledByValue
 
 DETR = "facebook/detr-resnet-50"
 SIDE = 768  # the network sees about this many pixels, squared
@@ -30,13 +30,13 @@ class Detector(Protocol):
         """Every candidate person in uint8 [H, W, 3] RGB: boxes [N, 4] as (x0, y0, x1, y1), and scores [N] to 1."""
 
 
-class DetrDetector:
+class DetrDetector(PickledByValue):
     """A DETR with a ResNet backbone, by Hugging Face id or folder. Any thread may use it."""
 
     def __init__(
         self, name: str | os.PathLike[str] = DETR, device: str | torch.device | None = None, side: int = SIDE
     ) -> None:
-        self.device, self.side, self._lock = choose_device(device), side, threading.Lock()
+        self.device, self.side, self._lock = choose_device(device), side, Lock()
         model, self._person = _load(os.fspath(name))
         model.model.backbone.model = _Backbone(model.model.backbone.model)
         self._model, self._normalise = model.to(self.device), Normalise(*IMAGENET).to(self.device)

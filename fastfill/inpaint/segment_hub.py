@@ -1,7 +1,6 @@
 """Panoptic models of Hugging Face transformers: Mask2Former, MaskFormer, OneFormer, EoMT and DETR."""
 
 import inspect
-import threading
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,16 +13,17 @@ from fastfill.errors import InputError
 from fastfill.inpaint.segmentation import Segmentation, check, network_input, numbered, reduced
 from fastfill.models.hub import load_whole, opening
 from fastfill.models.segmenter import smooth_over
+from fastfill.processes import Lock, PickledByValue
 
 SEEN = 1280  # a larger photo is reduced to this many pixels squared before the model's own processor gets it
 
 
-class HubSegmenter:
+class HubSegmenter(PickledByValue):
     """Its labels become COCO's by name, and the others void. `threshold` is the least score of a segment."""
 
     def __init__(self, name: str, device: torch.device, threshold: float | None = None) -> None:
         model, self._processor = _open(name)
-        self._model, self.device, self._lock = model.to(device), device, threading.Lock()
+        self._model, self.device, self._lock = model.to(device), device, Lock()
         self._classes = classes_of(model.config.id2label)
         if not self._classes:
             raise InputError(f"{name}: none of its labels is named like a COCO class, such as person or sky")

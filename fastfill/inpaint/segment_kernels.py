@@ -1,7 +1,6 @@
 """Runs a `SegmenterHead`, and turns its kernels into segments."""
 
 import math
-import threading
 
 import numpy as np
 import torch
@@ -11,6 +10,7 @@ from torch import Tensor
 from fastfill.data.categories import IDS, THINGS
 from fastfill.inpaint.segmentation import Segmentation, check, network_input, numbered, reduced
 from fastfill.models.segmenter import FINE, Prediction, SegmenterHead, Tokens
+from fastfill.processes import Lock, PickledByValue
 
 # These were chosen by the bundled head's PQ on 140 of its training photos.
 THRESHOLD = 0.35  # the least score of a thing
@@ -21,7 +21,7 @@ STUFF_CELLS = 4  # the fewest cells of a class of stuff
 VOID = -3.0  # the log probability under which a pixel belongs to no stuff
 
 
-class KernelSegmenter:
+class KernelSegmenter(PickledByValue):
     """A head of our own and its backbone. Things that score under `threshold` are left out."""
 
     def __init__(
@@ -29,7 +29,7 @@ class KernelSegmenter:
     ) -> None:
         self.head, self.tokens, self.device = head.to(device), tokens.to(device), device
         self.threshold = THRESHOLD if threshold is None else threshold
-        self._lock = threading.Lock()
+        self._lock = Lock()
 
     def segment(self, pixels: np.ndarray, hole: np.ndarray | None = None) -> Segmentation:
         check(pixels, hole)

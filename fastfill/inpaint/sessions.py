@@ -1,6 +1,9 @@
 """ONNX files in ONNX Runtime: fastfill's own exports, and other projects' inpainters."""
 
+import ctypes
 import json
+import os
+import weakref
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +13,7 @@ import torch
 from fastfill.errors import InputError, require
 from fastfill.inpaint.exported import FORMAT_VERSION, OUTPUT, ExportedConfig, ExportedRuntime, Feed, Sizes, to_bytes
 from fastfill.inpaint.runtime import choose_device
+from fastfill.models.segmenter import smooth_over
 
 _CUDA, _BYTES = "CUDAExecutionProvider", "tensor(uint8)"
 
@@ -19,7 +23,7 @@ def open_onnx(path: Path, device: str | torch.device | None = None) -> ExportedR
     if _header(model) is not None:
         return OnnxRuntime(path, _unrounded(model), device)
     del model
-    return ForeignRuntime(path, _session(path, str(path), device))
+    return ForeignRuntime(path, Session(path, path.read_bytes(), device))
 
 
 def read_onnx(path: Path) -> Any:
@@ -68,7 +72,42 @@ def _unrounded(model: Any) -> Any:
     return model
 
 
-def _session(path: Path, model: str | bytes, device: str | torch.device | None) -> Any:
+class Session:
+    """An ONNX Runtime session, which a copy or a forked process opens anew from the model's bytes."""
+
+    def __init__(self, path: Path, model: bytes, device: str | torch.device | None) -> None:
+        self._source = path.absolute(), model, device
+        self._session = _open_session(path, model, device)
+        self.inputs, self.on_gpu = self._session.get_inputs(), _CUDA in self._session.get_providers()
+        self.description = f"ONNX Runtime on {'cuda' if self.on_gpu else 'cpu'}"
+        _sessions.add(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Session, self._source
+
+    def run(self, feed: Feed) -> np.ndarray:
+        """The model's first output. One thread at a time may call this."""
+        if self._session is None:
+            self._session = _open_session(*self._source)
+        return self._session.run(None, feed)[0]
+
+    def abandon(self) -> None:
+        """Leak the session in a forked child, where its destructor would wait for threads that do not exist."""
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._session))
+        self._session = None
+
+
+def _abandon_sessions() -> None:
+    for session in _sessions:
+        session.abandon()
+
+
+_sessions = weakref.WeakSet[Session]()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_abandon_sessions)
+
+
+def _open_session(path: Path, model: bytes, device: str | torch.device | None) -> Any:
     """By default on a GPU if this ONNX Runtime is built for one."""
     ort = require("onnxruntime", "onnx")
     place = choose_device(device if device is not None or _CUDA in ort.get_available_providers() else "cpu")
@@ -77,6 +116,9 @@ def _session(path: Path, model: str | bytes, device: str | torch.device | None) 
     options.enable_mem_pattern = False  # it would keep a plan for every size of crop that it ever saw
     # Idle threads must leave the cores to the work between passes.
     options.add_session_config_entry("session.force_spinning_stop", "1")
+    options.add_session_config_entry(
+        "session.model_external_initializers_file_folder_path", str(path.absolute().parent)
+    )
     providers: list[Any] = ["CPUExecutionProvider"]
     if place.type != "cpu":
         if place.type != "cuda" or _CUDA not in ort.get_available_providers():
@@ -93,30 +135,20 @@ def _cause(error: Exception) -> str:
     return str(error).strip().partition("\n")[0].split(" : ", 3)[-1]
 
 
-def _on_gpu(session: Any) -> bool:
-    return _CUDA in session.get_providers()
-
-
-def _describe(session: Any) -> str:
-    return f"ONNX Runtime on {'cuda' if _on_gpu(session) else 'cpu'}"
-
-
 class OnnxRuntime(ExportedRuntime):
     """A model from `fastfill export`."""
 
     def __init__(self, path: Path, model: Any, device: str | torch.device | None = None) -> None:
         config, sizes, half = read_header(path, model)
-        self.session = _session(path, model.SerializeToString(), device)
-        self._types = {each.name: each.type for each in self.session.get_inputs()}
-        super().__init__(
-            path, config, [sizes], f"{_describe(self.session)}, {'fp16' if half else 'fp32'}", _on_gpu(self.session)
-        )
+        self.session = session = Session(path, model.SerializeToString(), device)
+        self._types = {each.name: each.type for each in session.inputs}
+        super().__init__(path, config, [sizes], f"{session.description}, {'fp16' if half else 'fp32'}", session.on_gpu)
 
     def run(self, feed: Feed) -> np.ndarray:
         feed = {name: feed[name] for name in self._types}
         if self._types["image"] == _BYTES:
             feed["image"] = to_bytes(feed["image"])
-        return self.session.run(None, feed)[0]
+        return self.session.run(feed)
 
 
 class ForeignRuntime(ExportedRuntime):
@@ -125,12 +157,15 @@ class ForeignRuntime(ExportedRuntime):
     The usual MI-GAN export takes uint8, with a mask of 0 in the hole and 255 elsewhere. The usual LaMa export takes
     floats from 0 to 1, with a mask of 1 in the hole, and gives 0 to 255; others give 0 to 1. No file says which it is,
     so a test picture settles the polarity and the range.
+
+    MI-GAN's graph hides the hole from its network, but blends its input 3 px into the fill. So a model that hides the
+    hole by itself gets the surrounding colours spread into it, and any other gets black there, as it was trained.
     """
 
     divisor = 8
 
-    def __init__(self, path: Path, session: Any) -> None:
-        self.session, inputs = session, session.get_inputs()
+    def __init__(self, path: Path, session: Session) -> None:
+        self.session, inputs = session, session.inputs
         planes = {each.shape[1]: each for each in inputs if len(each.shape) == 4}
         kinds = {each.type for each in inputs}
         if len(inputs) != 2 or planes.keys() != {1, 3} or kinds not in ({_BYTES}, {"tensor(float)"}):
@@ -143,39 +178,62 @@ class ForeignRuntime(ExportedRuntime):
         least, most = Sizes.of([planes[3].shape[axis] for axis in (0, 2, 3)])
         # MI-GAN's export names its batch as free but takes one image, and LaMa's reflected padding needs room.
         sizes = Sizes((least[0], *(64 if side == 1 else side for side in least[1:])), (least[0], *most[1:]))
-        super().__init__(path, ExportedConfig(512, self.divisor), [sizes], _describe(session), _on_gpu(session))
+        super().__init__(path, ExportedConfig(512, self.divisor), [sizes], session.description, session.on_gpu)
         self._marks_hole, self._gain = self._conventions()
+        self._hides_hole = self._ignores_what_is_under_the_hole()
 
     def run(self, feed: Feed) -> np.ndarray:
         hole = feed["mask"] > 0
-        filled = self._infer(feed["image"], hole, self._marks_hole) * np.float32(self._gain)
+        image = _spread(feed["image"], hole) if self._hides_hole else feed["image"] * ~hole[..., None]
+        filled = self._infer(image, hole, self._marks_hole) * np.float32(self._gain)
         if not np.isfinite(filled).all():
             raise InputError(f"{self.path} gave values that are not finite")
         return np.where(hole[..., None], filled.clip(0, 255), feed["image"])
 
     def _infer(self, image: np.ndarray, hole: np.ndarray, marks_hole: bool) -> np.ndarray:
-        planes = [(image * ~hole[..., None]).transpose(0, 3, 1, 2), (hole == marks_hole)[:, None] * np.uint8(255)]
+        planes = [image.transpose(0, 3, 1, 2), (hole == marks_hole)[:, None] * np.uint8(255)]
         feed = [np.ascontiguousarray(to_bytes(x) if self._bytes else x / np.float32(255)) for x in planes]
         try:
-            result = self.session.run(None, dict(zip(self._names, feed, strict=True)))[0]
+            result = self.session.run(dict(zip(self._names, feed, strict=True)))
         except Exception as error:
             raise InputError(f"{self.path} fails on an image of {list(feed[0].shape)} ({_cause(error)})") from error
         if result.shape != feed[0].shape:
             raise InputError(f"{self.path} gives {list(result.shape)} for an image of {list(feed[0].shape)}")
         return result.transpose(0, 2, 3, 1)
 
+    def _test_picture(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """A flat picture, a hole in it, and the middle of that hole, which no blending at the rim reaches."""
+        batch, height, width = self.sizes.least
+        image = np.full((batch, height, width, 3), (200, 150, 100), np.uint8)
+        hole, middle = np.zeros((2, batch, height, width), bool)
+        y, x, radius = height // 2, width // 2, min(max(min(height, width) // 16, 8), min(height, width) // 4)
+        for square, half in ((hole, radius), (middle, radius // 2)):
+            square[:, y - half : y + half, x - half : x + half] = True
+        return image, hole, middle
+
+    def _ignores_what_is_under_the_hole(self) -> bool:
+        image, hole, middle = self._test_picture()
+        black = image * ~hole[..., None]
+        marked = np.where(middle[..., None], np.uint8(255), black)
+        first, second = (self._infer(x, hole, self._marks_hole).astype(np.float32) for x in (black, marked))
+        return bool(abs(first - second).max() * self._gain <= 1)
+
     def _conventions(self) -> tuple[bool, int]:
         """Whether the mask is high in the hole, and what takes the result to 0 to 255."""
-        batch, height, width = self.sizes.least
-        image, hole = np.full((batch, height, width, 3), (200, 150, 100), np.uint8), np.zeros(self.sizes.least, bool)
-        hole[:, height * 7 // 16 : height * 9 // 16, width * 7 // 16 : width * 9 // 16] = True
+        image, hole, middle = self._test_picture()
         for marks_hole in (not self._bytes, self._bytes):
-            result = self._infer(image, hole, marks_hole).astype(np.float32)
+            result = self._infer(image * ~hole[..., None], hole, marks_hole).astype(np.float32)
             for gain in (1, 255):
                 error = abs(result * gain - image)
-                if np.median(error[~hole]) < 12 and np.median(error[hole]) < 75:
+                if np.median(error[~hole]) < 12 and np.median(error[middle]) < 75:
                     return marks_hole, gain
         raise InputError(
             f"{self.path} does not fill a hole in a flat test picture; an inpainter must take 0 to 255 as uint8 or "
             "0 to 1 as floats, and give the whole picture in either range"
         )
+
+
+def _spread(image: np.ndarray, hole: np.ndarray) -> np.ndarray:
+    """`image` [N, H, W, 3], with the colours around `hole` [N, H, W] interpolated over it."""
+    spread = smooth_over(torch.from_numpy(image).permute(0, 3, 1, 2), torch.from_numpy(hole)[:, None].float())
+    return spread.permute(0, 2, 3, 1).clamp(0, 255).numpy()

@@ -121,7 +121,7 @@ def test_an_unguided_network_has_only_the_inputs_that_it_reads(tmp_path):
     save_model(small("gated"), tmp_path / "gated.safetensors")
     export.export_model(tmp_path / "gated.onnx", tmp_path / "gated.safetensors", size=(32, 32))
     model = fastfill.load(tmp_path / "gated.onnx", "cpu")
-    assert [each.name for each in model.runtime.session.get_inputs()] == ["image", "mask"]
+    assert [each.name for each in model.runtime.session.inputs] == ["image", "mask"]
     inputs = arguments(CONFIGS["gated"], 3, 32, 32)
     torch.testing.assert_close(model.runtime(*inputs), small("gated")(*inputs), rtol=0, atol=1e-4)
     with pytest.raises(fastfill.InputError, match="guide kind 'edge'"):
