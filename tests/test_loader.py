@@ -1,6 +1,7 @@
 import importlib.util
 from dataclasses import replace
 from itertools import islice
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -215,6 +216,26 @@ def test_loaders_and_devices_agree(mixed, loader, place, size):
 def test_dali_does_the_decoding(mixed, monkeypatch):
     monkeypatch.setattr("fastfill.data.samples.read_reduced", lambda path, _: pytest.fail(f"Pillow decoded {path}"))
     assert take(mixed, replace(PLAIN, loader="dali"), 12).image.std() > 0.1
+
+
+@needs_dali
+@pytest.mark.parametrize("step", ["build", "run"])
+def test_auto_takes_the_pytorch_loader_if_dali_fails_to_start(mixed, monkeypatch, caplog, step):
+    monkeypatch.setattr(f"nvidia.dali.Pipeline.{step}", mock.Mock(side_effect=RuntimeError("the driver\nis too old")))
+    monkeypatch.setattr("fastfill.data.loader._use_dali", lambda config, _: config.loader != "torch")  # as on a GPU
+    assert same(take(mixed, replace(PLAIN, loader="auto"), 8), take(mixed, PLAIN, 8))
+    assert caplog.text.count("the driver is too old") == 1
+    with pytest.raises(InputError, match=r"^DALI failed to start on cpu \(the driver is too old\)$"):
+        take(mixed, replace(PLAIN, loader="dali"), 8)
+
+
+@needs_dali
+@pytest.mark.parametrize("place", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+def test_dali_upsamples_chroma_as_pillow_does(tmp_path, place):
+    stripes = np.array([(200, 60, 60), (60, 60, 200)], np.uint8)[np.indices((48, 48))[1] // 4 % 2]
+    Image.fromarray(stripes).save(tmp_path / "photo.jpg", quality=95, subsampling="4:2:0")
+    ours, theirs = (take(Dataset.open(tmp_path), replace(PLAIN, loader=x), 4, device=place) for x in ("torch", "dali"))
+    assert (ours.image - theirs.image).abs().mean() * 127.5 < 2
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,7 @@ from fastfill.data.guides import NO_LINE, PLANES, mark_boundaries
 from fastfill.data.masks import Masks, pick_object, tight_boxes
 from fastfill.data.plan import DataConfig, choose, stream, uniforms
 from fastfill.data.samples import Reader, Samples
+from fastfill.data.workers import map_in_workers
 from fastfill.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -53,22 +54,24 @@ def batches(
     together = max(1, min(most, pixels // config.size**2) // batch)
     offsets = [step * world * batch + slot for step in range(together) for slot in range(batch)]
     firsts = range(start + rank * batch, sys.maxsize, together * world * batch)
-    decoder = None
-    if _use_dali(config, device):
-        decoder = dali.Decoder(len(offsets), config.size, device, max(config.workers, 1))
+    decoder = _decoder(config, len(offsets), device)
     reads = _Reads(Reader(dataset, config, seed, decode=decoder is None), offsets)
-    read: Iterator[Samples | InputError]
-    if config.workers:
-        # Its own generator, or the DataLoader would draw a seed from the global one.
-        loader = torch.utils.data.DataLoader(
-            reads, None, sampler=firsts, num_workers=config.workers, generator=torch.Generator()
-        )
-        read = iter(loader)
-    else:
-        read = map(reads.__getitem__, firsts)
-    made = map(_Assembler(dataset, config, seed, device, decoder), read)
+    made = map(_Assembler(dataset, config, seed, device, decoder), map_in_workers(reads, firsts, config.workers))
     groups = _one_ahead(made, device) if device.type == "cuda" else made
     return (Batch(*parts) for group in groups for parts in zip(*(x.split(batch) for x in group), strict=True))
+
+
+def _decoder(config: DataConfig, batch: int, device: torch.device) -> dali.Decoder | None:
+    """DALI's decoder, or None for the PyTorch loader, which "auto" also takes if DALI fails to start."""
+    if not _use_dali(config, device):
+        return None
+    try:
+        return dali.Decoder(batch, config.size, device, max(config.workers, 1))
+    except InputError as error:
+        if config.loader == "dali":
+            raise
+        log.warning("using the PyTorch loader: %s", error)
+        return None
 
 
 def _use_dali(config: DataConfig, device: torch.device) -> bool:

@@ -26,7 +26,7 @@ class DataConfig:
     jitter: float = 0.0  # brightness, contrast and saturation each vary by up to this share; 0.1 is mild
     mask_folder: str | None = None  # the masks of kind "folder"; white is the hole
     # The rest change speed, not which samples are drawn.
-    loader: str = "auto"  # "auto" is DALI on a GPU where it is installed, else "torch"
+    loader: str = "auto"  # "auto" is DALI on a GPU where it is installed and starts, else "torch"
     workers: int = 0  # processes that read files; 0 reads in the training process
     cache_mb: int = 2048  # with no workers, a small dataset stays decoded in up to this much memory
 

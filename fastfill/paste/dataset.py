@@ -1,20 +1,19 @@
 """The scene generator, as a PyTorch dataset."""
 
-import os
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import cv2
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, get_worker_info
+from torch.utils.data import Dataset, get_worker_info
 
 from fastfill.data.datasets import PathLike
 from fastfill.data.plan import stream
+from fastfill.data.workers import map_in_workers
 from fastfill.errors import InputError
 from fastfill.inpaint import load
 from fastfill.paste.blends import compose, gap_of
@@ -80,8 +79,7 @@ class PasteDataset(Dataset[Sample]):
                     f"{distractors} has only labelled categories, such as {name!r}; distractors need others"
                 )
             self.distractors = Cutouts(found, config, others)
-        # By process, because a runtime survives neither a fork nor a pickle, and by model.
-        self._fillers: dict[tuple[int, PathLike | None], SeamFiller] = {}
+        self._fillers: dict[tuple[PathLike | None, str | None], SeamFiller] = {}  # by model and device
         self._latest: tuple[int, Layout] | None = None  # its other blends come next
 
     def __len__(self) -> int:
@@ -94,7 +92,8 @@ class PasteDataset(Dataset[Sample]):
         return [self._sample(scene) for scene in self._filled([self.unfilled(index) for index in indices])]
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_fillers": {}}
+        """Leave out a model on the GPU, or every worker that gets this dataset would start CUDA."""
+        return {**self.__dict__, "_fillers": {key: each for key, each in self._fillers.items() if not each.on_gpu}}
 
     def set_epoch(self, epoch: int) -> None:
         """Go on to the next `count` layouts. Call it before the epoch's workers start."""
@@ -114,14 +113,7 @@ class PasteDataset(Dataset[Sample]):
         """The finished scenes of `indices`, in order and `size` at a time."""
         here = self.on_gpu
         chunks = (indices[start : start + size] for start in range(0, len(indices), size))
-        options: dict[str, Any] = {"num_workers": workers, "collate_fn": _same, "generator": torch.Generator()}
-        threads = cv2.getNumThreads()
-        cv2.setNumThreads(1)  # workers inherit this; a pool of threads would not survive the fork
-        try:
-            results = iter(DataLoader(_Chunks(self, fill=not here), None, sampler=chunks, **options))
-        finally:
-            cv2.setNumThreads(threads)
-        for result in results:
+        for result in map_in_workers(_Chunks(self, fill=not here), chunks, workers):
             if isinstance(result, InputError):
                 raise result
             yield self._filled(result) if here else result
@@ -133,9 +125,9 @@ class PasteDataset(Dataset[Sample]):
 
     @property
     def filler(self) -> SeamFiller:
-        if (key := (os.getpid(), self.model)) not in self._fillers:
-            runtime = load(self.model, "cpu" if get_worker_info() else self.device).runtime
-            self._fillers[key] = SeamFiller(runtime, 2 * self.config.gap)
+        key = self.model, "cpu" if get_worker_info() else self.device
+        if key not in self._fillers:
+            self._fillers[key] = SeamFiller(load(*key).runtime, 2 * self.config.gap)
         return self._fillers[key]
 
     def unfilled(self, index: int) -> Scene:
@@ -189,10 +181,6 @@ class _Chunks(Dataset[list[Scene] | InputError]):
             return self.dataset._filled(scenes) if self.fill else scenes
         except InputError as error:  # a DataLoader would wrap it in a traceback
             return error
-
-
-def _same(value: Any) -> Any:
-    return value
 
 
 def _part(source: PathLike, name: str) -> Path:
