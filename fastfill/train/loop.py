@@ -16,6 +16,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 from torch import nn
 
 from fastfill.data.datasets import Dataset
+from fastfill.data.workers import STOP_SIGNALS
 from fastfill.errors import InputError
 from fastfill.models.file import BUNDLED, BUNDLED_SEGMENTER, load_network
 from fastfill.train import checkpoint
@@ -82,7 +83,8 @@ def train(
         say(_summary(trainer))
         if config.validation.images and not validation:
             say("validation uses training photos; --validation gives it photos of its own")
-        run = _Run(trainer, training.validation(held_out, trainer), folder, record, say)
+        validator = training.validation(held_out, trainer)
+        run = _Run(trainer, validator, folder, record, say, stack.enter_context(_stop_requests(cluster)))
         cluster.most(0)  # every process has read the folder before the first one writes to it
         if cluster.leads:
             stack.enter_context(folder.writing(record))
@@ -133,11 +135,22 @@ def _summary(trainer: Trainer) -> str:
 
 
 class _Run:
-    def __init__(self, trainer: Trainer, validation: Validation, folder: RunFolder, record: Record, say: Say) -> None:
+    def __init__(
+        self,
+        trainer: Trainer,
+        validation: Validation,
+        folder: RunFolder,
+        record: Record,
+        say: Say,
+        stop: threading.Event,
+    ) -> None:
         self.trainer, self.validation, self.folder, self.record, self.say = trainer, validation, folder, record, say
         self.config: TrainConfig = trainer.config
         self.cluster: Cluster = trainer.cluster
         self.logged, self.status = record.images, ""
+        self.stop = stop
+        self.saved: int | None = None  # the count of images at this process's last checkpoint
+        validation.before_sample = self._save_if_stopping
 
     @property
     def progress(self) -> float:
@@ -157,17 +170,14 @@ class _Run:
         console = Console(stderr=True)
         live = cluster.leads and console.is_terminal
         columns = BarColumn(), TaskProgressColumn(), TimeRemainingColumn(), TextColumn("{task.description}")
-        with (
-            _stop_requests(cluster) as stop,
-            Progress(*columns, console=console, disable=not live, refresh_per_second=1) as bar,
-        ):
-            data = trainer.batches(dataset)  # forked here, its workers inherit the handler and outlive Ctrl-C
+        data = trainer.batches(dataset)
+        with Progress(*columns, console=console, disable=not live, refresh_per_second=1) as bar:
             bar.update(task := bar.add_task("", total=1), completed=self.progress)
             trainer.clock.lap("other")
             while self.progress < 1 and not stopped:
                 trainer.step(data, self.progress)
                 record.images = trainer.images
-                record.seconds, stopped = cluster.most(time.monotonic() - origin, stop.is_set())
+                record.seconds, stopped = cluster.most(time.monotonic() - origin, self.stop.is_set())
                 saving = self._due(config.save_every) or self.progress == 1 or stopped
                 if saving or self._due(config.log_every):
                     self._log(len(dataset.skipped))
@@ -177,6 +187,7 @@ class _Run:
                     self.save(validate=not stopped or self._due(config.save_every) or self.progress == 1)
                 bar.update(task, completed=self.progress, description=f"{record.images:,} images{self.status}")
                 trainer.clock.lap("other")
+        cluster.most(0)  # once one process has exited, a launcher may kill the one that is still saving
         if self.progress < 1:
             self.say(f"stopped at {record.images:,} images; the same command resumes")
         else:
@@ -209,6 +220,16 @@ class _Run:
         if self.cluster.leads:
             self.folder.write(self.record.images, values, **({"diverged": divergence} if divergence else {}))
 
+    def _save_if_stopping(self) -> None:
+        """Save without waiting for a validation to end, since the kill that follows a stop request may come first."""
+        if self.stop.is_set() and self.cluster.leads and self.saved != self.record.images:
+            self._write_checkpoint()
+
+    def _write_checkpoint(self) -> None:
+        checkpoint.save(self.folder.checkpoint, self.trainer, self.record)
+        self.folder.publish(self.trainer.ema, self.record)
+        self.saved = self.record.images
+
     def save(self, validate: bool) -> None:
         record, ema = self.record, self.trainer.ema
         if validate and self.validation.count:
@@ -223,8 +244,7 @@ class _Run:
                 record.best_distance, record.best_images = distance, record.images
             self._write({f"validation/{name}": value for name, value in scores.items()}, divergence)
         if self.cluster.leads:
-            checkpoint.save(self.folder.checkpoint, self.trainer, record)
-            self.folder.publish(ema, record)
+            self._write_checkpoint()
             if validate:
                 self.folder.show(record.images, self.validation.draw(ema, self.folder.samples(record.images)))
 
@@ -244,6 +264,6 @@ def _stop_requests(cluster: Cluster) -> Iterator[threading.Event]:
 
     with ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
+            for number in STOP_SIGNALS:
                 stack.callback(signal.signal, number, signal.signal(number, request))
         yield stop

@@ -2,9 +2,8 @@
 
 import dataclasses
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -34,14 +33,16 @@ class Validation(ABC):
     def __init__(self, dataset: Dataset, trainer: Trainer) -> None:
         self.dataset, self.cluster, self.count = dataset, trainer.cluster, trainer.config.validation.images
         self.data = dataclasses.replace(trainer.config.data, jitter=0, loader="torch", workers=0, cache_mb=0)
+        self.before_sample: Callable[[], None] = lambda: None
 
     def samples(self, count: int, rank: int, world: int) -> Iterator[tuple[int, Batch]]:
         """One at a time with its index, so that nothing depends on the batch size or on the number of processes."""
         samples = batches(
             self.dataset, self.data, batch=1, seed=SEED, rank=rank, world=world, device=self.cluster.device
         )
-        indices = range(rank, count, world)
-        return zip(indices, islice(samples, len(indices)), strict=True)
+        for index in range(rank, count, world):
+            self.before_sample()
+            yield index, next(samples)
 
     @abstractmethod
     def scores(self, generator: Any) -> dict[str, float]:

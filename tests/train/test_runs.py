@@ -21,6 +21,7 @@ from fastfill.models.file import load_model
 from fastfill.train import loop
 from fastfill.train.checkpoint import read_record
 from fastfill.train.trainer import Trainer
+from fastfill.train.validation import FillValidation
 
 ENVIRONMENT = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(Path(cli.__file__).parents[2])}
 LIGHT = {"ablation": "adversarial"}
@@ -153,6 +154,35 @@ def test_ctrl_c_saves_and_stops_though_it_reaches_the_workers_too(train, finishe
     monkeypatch.undo()  # `finished` may have its run yet to make
     train(tmp_path)
     assert_same_run(tmp_path, finished())
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs signals")
+def test_sigterm_to_the_process_group_saves_while_the_workers_start(command, train, finished, tmp_path):
+    script = """
+import os, signal, fastfill.cli
+os.register_at_fork(after_in_child=lambda: os.killpg(0, signal.SIGTERM))
+fastfill.cli.main()
+"""
+    start = "import multiprocessing; multiprocessing.set_start_method('fork')"
+    arguments = [sys.executable, "-c", start + script, *command(tmp_path, data={"workers": 2})]
+    assert subprocess.run(arguments, env=ENVIRONMENT, start_new_session=True, timeout=600).returncode == 130
+    assert "at 4 images" in train(tmp_path).partition("resuming")[2].splitlines()[0]
+    assert_same_run(tmp_path, finished())
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs signals")
+def test_sigterm_during_a_validation_saves_before_it_ends(train, tmp_path, monkeypatch):
+    scores, saved = FillValidation.scores, []
+
+    def signalled(*arguments):
+        signal.raise_signal(signal.SIGTERM)
+        result = scores(*arguments)
+        saved.append(read_record(tmp_path / "checkpoint.safetensors").images)
+        return result
+
+    monkeypatch.setattr(FillValidation, "scores", signalled)
+    train(tmp_path, status=130, **LIGHT)
+    assert saved == [8] and read_record(tmp_path / "checkpoint.safetensors").best_images == 8
 
 
 def test_two_processes_train_like_one(command, train, tmp_path):
