@@ -30,7 +30,7 @@ def put(name, seed, objects=True, turned=False):
     path, exif = Path("photos", name), Image.Exif()
     path.parent.mkdir(parents=True, exist_ok=True)
     exif[0x0112] = 6 if turned else 1
-    Image.fromarray(np.rot90(scene(seed, objects)[0], int(turned))).save(path, exif=exif)
+    Image.fromarray(np.rot90(scene(seed, objects)[0], int(turned))).save(path, exif=exif.tobytes())
 
 
 def listed(out="out"):
@@ -90,6 +90,51 @@ def test_it_resumes_and_labels_only_what_is_new_changed_or_lost(run, model, monk
     put("0.png", 7), put("3.png", 3), Path("out/panoptic/1.png").unlink()
     assert "1 done before" in run() and model.calls == 3
     assert np.array_equal(read_pixels(Path("out/images/0.png")), scene(7)[0])
+
+
+def stored():
+    return {path.relative_to("out").as_posix() for path in Path("out").rglob("[!.]*")}
+
+
+def test_what_is_gone_changed_or_left_out_leaves_no_trace_and_the_users_files_stay(run, model):
+    put("secret/a.png", 3), put("4.png", 4), put("5.png", 5)
+    run("--keep person")
+    Path("out/images/notes.txt").write_text("mine"), Path("out/panoptic/5.png").write_text("corrected")
+    Path("photos/secret/a.png").unlink(), Path("photos/5.png").unlink()
+    put("2.png", 2, objects=False), Path("photos/4.png").write_text("damaged")
+    said = run("--keep person", status=1)
+    assert "2 removed" in said and "out/panoptic/5.png: no longer part" in said and listed() == ["1.png"]
+    own = {"images/1.png", "panoptic/1.png", "overlays/1.jpg", *(f"records/{n}.png.json" for n in range(3))}
+    assert stored() == {*own, *annotation.PARTS, "panoptic.json", "images/notes.txt", "panoptic/5.png"}
+    put("1.bmp", 6), Path("photos/4.png").unlink()
+    run("--keep person")
+    assert {path.name for path in Path("out/panoptic").glob("1*")} == {"1.bmp.png", "1.png.png"}
+
+
+@pytest.mark.parametrize("mine", ["panoptic.json", "panoptic/1.png", "images/3.png"])
+def test_a_file_that_the_user_added_or_corrected_is_not_replaced(run, model, mine):
+    run()
+    put("1.png", 5), put("3.png", 3)
+    with Path("out", mine).open("a") as file:
+        file.write(" ")
+    assert f"overwrite out/{mine}," in run(status=1) and model.calls == 3
+    assert "4 model-labelled" in run("--overwrite")
+
+
+def test_another_folder_of_photos_does_not_empty_the_dataset(run, model):
+    run()
+    before = stored()
+    Path("photos").rename("old"), put("new.png", 4)
+    assert "all would be removed" in run(status=1) and stored() == before
+    assert "3 removed" in run("--overwrite") and listed() == ["new.png"]
+
+
+def test_a_heic_is_stored_as_an_upright_jpeg(run, model):
+    put("4.heic", 4, turned=True), put("4.heic.jpg", 5), put("5.HEIC", 5)
+    assert "6 model-labelled" in run() and "6 done before" in run()
+    assert listed()[3:] == ["4.heic.jpg.jpg", "4.heic.jpg", "5.HEIC.jpg"]
+    with Image.open("out/images/4.heic.jpg.jpg", formats=["JPEG"]) as image:
+        assert image.getexif().get(0x0112, 1) == 1 and np.abs(np.asarray(image, int) - scene(4)[0]).mean() < 8
 
 
 def test_keep_takes_only_photos_with_enough_of_a_class(run, model):

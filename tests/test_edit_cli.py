@@ -60,6 +60,29 @@ def test_a_command_gives_what_python_gives(run, command, edit):
         assert np.array_equal(Image.open(f"out-{number}.png"), edit(editor().open(PHOTO)).fill(4 + number))
 
 
+@pytest.mark.parametrize(
+    ("command", "mine"),
+    [
+        ("edit remove photo.png --class dog -o trip.png --variants 2", "trip-2.png"),
+        ("edit remove photo.png --class dog -o out.png --save-layout classes.png", "classes.json"),
+        ("fill photo.png dog.png --auto -o out.png --save-layout classes.png", "classes.json"),
+    ],
+)
+def test_a_name_that_was_not_typed_is_replaced_only_if_it_is_fastfills(run, command, mine):
+    Path(mine).write_text("mine")
+    before, (status, _, said) = files(), run(command + " --model no-such-model")
+    assert status == 1 and mine in said and files() == before
+    assert run(f"{command} --overwrite" + MODEL)[0] == 0 and Path(mine).read_bytes() != b"mine"
+    assert run(f"{command} --seed 7" + MODEL)[0] == 0
+
+
+def test_an_edit_takes_heic_and_avif(run):
+    Image.fromarray(PHOTO).save("in.heic")
+    assert run("edit remove in.heic --layout classes.png --class dog -o out.avif" + MODEL)[0] == 0
+    assert run("edit list out.avif --layout classes.png -o drawn.heic")[0] == 0
+    assert [Image.open(name).format for name in ("out.avif", "drawn.heic")] == ["AVIF", "HEIF"]
+
+
 def test_a_saved_layout_and_region_repeat_the_edit(run):
     saving = "--save-layout layout.png --save-region region.png"
     assert run(f"edit replace photo.png --instance 1 --to cat -o a.png {saving}" + MODEL) == (0, "", "")

@@ -109,6 +109,16 @@ def test_another_tools_fills(run, tmp_path):
     assert "fill the same case" in run(*options, "--fills", tmp_path)[2]
 
 
+def test_an_export_replaces_only_its_own_files(run, tmp_path):
+    write_photos(tmp_path / "phone", 1, ".heic"), write_photos(tmp_path / "phone", 1, ".avif")
+    command = (tmp_path / "phone", "--masks", "brush", "--export", tmp_path / "cases")
+    assert run(*command)[0] == run(*command)[0] == 0
+    first, filled = sorted((tmp_path / "cases/images").glob("*.png"))
+    first.unlink(), filled.write_text("a tool filled this in place")
+    assert filled.name in run(*command)[2] and not first.exists() and filled.stat().st_size == 27
+    assert run(*command, "--overwrite")[0] == 0 and Image.open(filled).size == (32, 32)
+
+
 def test_the_true_photos_score_perfectly(run, tmp_path):
     for (case,) in Cases(Dataset.open("photos"), ["comodgan"], size=32):
         Image.fromarray(case.photo).save(tmp_path / f"{case.name}.png")

@@ -12,6 +12,7 @@ from PIL import Image
 import fastfill
 from fastfill.cli import main
 from fastfill.data.holes import grow_hole
+from fastfill.outputs import LEDGER
 
 ROOT = Path(__file__).parents[1]
 PHOTO, HOLE = noise(40, 56, 3), box((40, 56), 10, 18, 20, 30)
@@ -23,7 +24,7 @@ def put(path, pixels=PHOTO, **options):
 
 
 def names(folder):
-    return sorted(path.name for path in Path(folder).iterdir())
+    return sorted(path.name for path in Path(folder).iterdir() if path.name != LEDGER)
 
 
 @pytest.fixture
@@ -67,7 +68,7 @@ def test_a_folder_goes_on_past_bad_files_and_names_each(run):
         put(f"photos/{name}")
     put("photos/d.webp", lossless=True)
     put("photos/misnamed.jpg", format="PNG")
-    for name in ["broken.jpg", "phone.heic", "notes.txt", "._a.JPG"]:
+    for name in ["broken.jpg", "phone.jxl", "notes.txt", "._a.JPG"]:
         Path("photos", name).write_text("not a photo")
     for name in ["a.png", "b.v2_mask.bmp", "[red]c.png", "d.webp.png", "misnamed.png", "broken.png", "phone.png"]:
         put(f"masks/{name}", HOLE)
@@ -106,6 +107,56 @@ def test_photos_and_masks_may_share_a_folder(run):
     put("both/a_mask.png", HOLE)
     assert run("fill both both -o out")[0] == 0
     assert names("out") == ["a.png"]
+
+
+@pytest.mark.parametrize("masks", ["set", "masks"])
+def test_each_of_lamas_numbered_masks_gets_a_result_of_its_name(run, masks):
+    holes = {"a_mask000": HOLE, "a_mask001": np.roll(HOLE, 9), "a_crop000_mask000": np.roll(HOLE, 18)}
+    for name, hole in (holes | {"with_mask12_mask": HOLE}).items():
+        put(f"{masks}/{name}.png", hole)
+    for name in ("a", "a_crop000", "with_mask12"):
+        put(f"set/{name}.png")
+    assert run(f"fill set {masks} -o out")[1][-1] == "wrote 4 of 4 results to out"
+    for name, hole in (holes | {"with_mask12": HOLE}).items():
+        assert np.array_equal(Image.open(f"out/{name}.png"), small_model().fill(PHOTO, hole))
+    assert run(f"fill set/a.png {masks} -o one/ --format webp")[0] == 0
+    assert names("one") == ["a_mask000.webp", "a_mask001.webp"]
+    assert "has 2 masks" in run(f"fill set/a.png {masks} -o one.png")[1][0]
+    assert run(f"fill set/a_crop000.png {masks} -o one.png") == (0, [])
+
+
+def test_a_photo_named_like_a_numbered_mask_keeps_the_mask_of_its_name(run):
+    for name in ("face", "face_mask01"):
+        put(f"photos/{name}.jpg"), put(f"masks/{name}.png", HOLE)
+    assert run("fill photos masks -o out")[1][-1] == "wrote 2 of 2 photos to out"
+
+
+def test_a_folder_run_replaces_only_its_own_results(run):
+    put("card/a.png"), put("card/b.png"), put("Pictures/b.png", ~PHOTO)
+    mine = Path("Pictures/b.png").read_bytes()
+    for source in ("card", "card/b.png"):
+        status, (line,) = run(f"fill {source} mask.png -o Pictures --model no-such-model")
+        assert status == 1 and "Pictures/b.png" in line and "--overwrite" in line
+    assert os.listdir("Pictures") == ["b.png"] and Path("Pictures/b.png").read_bytes() == mine  # noqa: PTH208
+    assert run("fill card mask.png -o Pictures --overwrite")[0] == 0
+    Path("Pictures").rename("moved")
+    assert run("fill card mask.png -o moved --seed 1")[0] == 0
+    assert np.array_equal(Image.open("moved/b.png"), small_model().fill(PHOTO, HOLE, seed=1))
+    put("moved/a.png", ~PHOTO)
+    assert "moved/a.png" in run("fill card mask.png -o moved")[1][0]
+    assert run("fill photo.png mask.png -o moved/a.png") == (0, [])
+    assert "overwrite a photo" in run("fill card mask.png -o card --overwrite")[1][0]
+
+
+def test_heic_and_avif_are_read_and_written(run):
+    put("phone/a.heic", format="HEIF"), put("phone/b.avif")
+    for options, formats in {
+        "": ["HEIF", "AVIF"],
+        "--format heic": ["HEIF"] * 2,
+        "--format avif": ["AVIF"] * 2,
+    }.items():
+        assert run(f"fill phone mask.png -o out{options[-4:]} {options}")[0] == 0
+        assert [Image.open(path).format for path in sorted(Path(f"out{options[-4:]}").glob("[ab].*"))] == formats
 
 
 @pytest.mark.parametrize(

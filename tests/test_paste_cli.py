@@ -6,18 +6,21 @@ import numpy as np
 import pytest
 import torch
 import yaml
-from fill_helpers import noise, small_model
+from fill_helpers import box, noise, small_model
 from hypothesis import given
 from hypothesis import strategies as st
-from paste_helpers import COLOURS, put, write_coco, write_sources
+from paste_helpers import COLOURS, photo_of, put, shape_of, write_coco, write_sources
 from PIL import Image
 from pycocotools import mask as coder
 from pycocotools.coco import COCO
+from sample_datasets import write_panoptic
 from tiny_networks import save_resnet
 
 from fastfill.cli import tuning
 from fastfill.models.file import load_model
+from fastfill.outputs import LEDGER
 from fastfill.paste import PasteConfig, PasteDataset
+from fastfill.paste.photos import Photos
 from fastfill.paste.yolo import polygon
 
 USUAL = "--objects objects --backgrounds backgrounds --size 64x48 --model m.safetensors --device cpu --workers 0"
@@ -37,7 +40,7 @@ def run(tmp_path, monkeypatch, cli):
 
 def contents(folder):
     files = (path for path in Path(folder).rglob("*") if path.is_file() and path.parent.name != "journal")
-    return {path.relative_to(folder): path.read_bytes() for path in files}
+    return {path.relative_to(folder): path.read_bytes() for path in files if path.name != LEDGER}
 
 
 def test_coco_files_hold_the_datasets_scenes(run):
@@ -106,7 +109,7 @@ def test_workers_shards_resuming_and_saved_settings_all_give_the_same_files(run)
     run(f"{options} --count 4 -o resumed")
     journal = Path("resumed/journal/1-of-1.jsonl")
     journal.write_bytes(journal.read_bytes()[:-40])
-    Path("resumed/images/000001.jpg").rename("resumed/images/.killed.partial")
+    Path("resumed/images/000001.jpg").rename(f"resumed/images/.{'0' * 32}.partial")
     assert "wrote 3 images" in run(f"{options} --count 5 -o resumed")
 
     for folder in ("workers", "again", "merged", "resumed"):
@@ -122,6 +125,56 @@ def test_a_folder_is_never_mixed_with_another_run(run):
     put("backgrounds/more.png", noise(48, 64, 3))
     assert "fingerprint of the backgrounds" in run("--count 2 -o out", 1)
     assert contents("out") == before
+
+
+def flip_a_bit(path):
+    data = bytearray(Path(path).read_bytes())
+    data[-20] ^= 1
+    Path(path).write_bytes(data)
+
+
+@pytest.mark.parametrize("edited", ["cups/a.bmp", "cups/a_mask.bmp", "coco/images", "coco/panoptic", "ids"])
+def test_sources_may_move_but_not_change_at_the_same_size(run, edited):
+    put("old/cups/a.bmp", photo_of("ring")), put("old/cups/a_mask.bmp", shape_of("ring"))
+    write_panoptic(Path("old/coco"), 3)
+    write_coco(Path("old/ids"), [noise(48, 64, 3)], [(0, 3, {"bbox": [2, 2, 20, 20]})], {3: "cat"})
+    options = "--objects {0}/cups --backgrounds {0}/ids --distractors {0}/coco --blend none -o out"
+    run(f"{options.format('old')} --count 1")
+    shutil.copytree("old", "new", copy_function=shutil.copyfile)
+    assert "1 of 2 images are there" in run(f"{options.format('new')} --count 2")
+    if edited == "ids":
+        write_coco(Path("new/ids"), [noise(48, 64, 3)], [(0, 4, {"bbox": [2, 2, 20, 20]})], {4: "cat"})
+    else:
+        flip_a_bit(max(path.iterdir()) if (path := Path("new", edited)).is_dir() else path)
+    assert "fingerprint of the contents of" in run(f"{options.format('new')} --count 3", 1)
+
+
+def test_a_shard_of_other_sources_is_made_again_when_merged(run):
+    run("--count 2 --blend none --shard 1/2 -o merged")
+    put("backgrounds/blue.png", noise(48, 64, 3))
+    run("--count 2 --blend none --shard 2/2 -o second")
+    shutil.copytree("second", "merged", dirs_exist_ok=True)
+    assert "wrote 1 images" in run("--count 2 --blend none -o merged")
+    run("--count 2 --blend none -o whole")
+    assert contents("merged") == contents("whole")
+
+
+def test_labels_that_the_user_corrected_stay(run):
+    run("--count 1 --blend none -o out")
+    Path("out/instances.json").write_text("corrected")
+    before = contents("out")
+    assert "overwrite out/instances.json" in run("--count 2 --blend none -o out", 1) and contents("out") == before
+    run("--count 2 --blend none -o out --overwrite")
+    assert len(COCO("out/instances.json").imgs) == 2
+
+
+def test_numbered_masks_are_objects_and_never_backgrounds(run):
+    put("cups/a.heic", photo_of("ring")), put("cups/b.avif", photo_of("ring")), put("cups/b.png", shape_of("ring"))
+    put("cups/a_mask000.png", shape_of("ring")), put("cups/a_mask001.png", shape_of("bar"))
+    put("backgrounds/blue_mask001.png", shape_of("bar"))
+    put("backgrounds/with_mask1.heic", noise(48, 64, 3)), put("backgrounds/c.avif", noise(48, 64, 3))
+    said = run("--objects cups --count 6 --blend none -o out")
+    assert "found 3 objects, and 3 backgrounds" in said and "left out" not in said
 
 
 @pytest.mark.parametrize(
@@ -161,8 +214,12 @@ def test_a_backgrounds_boxes_and_crowds_are_kept_as_what_they_are(run):
     crowd = {"segmentation": [[0, 0, 9, 0, 9, 9, 0, 9]], "iscrowd": 1}
     write_coco(Path("coco"), [noise(48, 64, 3)], [(0, 3, {"bbox": [20, 10, 8, 6]}), (0, 3, crowd)], {3: "cat"})
     assert "1 crowd labels" in run("--backgrounds coco --count 1 --per-scene 0 0 --blend none --format yolo -o out")
-    boxed, crowd = COCO("out/instances.json").anns.values()
-    assert (boxed["bbox"], boxed["segmentation"], crowd["iscrowd"], crowd["area"]) == ([20, 10, 8, 6], [], 1, 81)
+    coco = COCO("out/instances.json")
+    boxed, crowd = coco.anns.values()
+    assert (boxed["bbox"], boxed["area"], crowd["iscrowd"], crowd["area"]) == ([20, 10, 8, 6], 48, 1, 81)
+    assert np.array_equal(coco.annToMask(boxed), box((48, 64), 10, 16, 20, 28))
+    assert [label.kind for label in Photos(Path("out")).labels(0)] == ["box", "coco"]
+    assert "has boxes only" in run("--objects out --count 1 -o again", 1)
     assert len(Path("out/labels/000000.txt").read_text().splitlines()) == 1
 
 

@@ -182,7 +182,7 @@ def test_nearer_objects_hide_no_more_than_the_limit(seed, limit):
 def test_a_run_resumes_and_grows_but_does_not_mix_settings(run):
     run("frames --count 10 -o whole")
     run("frames -o out")
-    Path("out/groundtruth/gt000002.png").rename("out/groundtruth/.cut.partial")
+    Path("out/groundtruth/gt000002.png").rename(f"out/groundtruth/.{'0' * 32}.partial")
     Path("frames").rename("moved")
     assert "2 of 10 frames are there already" in run("moved --count 10 -o out")
     assert contents("out") == contents("whole")
@@ -193,6 +193,23 @@ def test_a_run_resumes_and_grows_but_does_not_mix_settings(run):
     assert json.loads(Path("out/paste-static.json").read_text())["settings"]["seed"] == 0
     run("moved --seed 1 -o other")
     assert contents("other")["gt000001.png"] != contents("whole")["gt000001.png"]
+
+
+def test_a_region_of_interest_that_the_user_drew_stays(run):
+    run("frames -o out")
+    put("out/ROI.bmp", shot(1)[1])
+    assert "overwrite out/ROI.bmp" in run("frames --count 10 -o out", 1)
+    run("frames --count 10 -o out --overwrite")
+    assert np.asarray(Image.open("out/ROI.bmp")).all()
+
+
+def test_heic_and_avif_frames_pair_with_numbered_masks_among_them(tmp_path):
+    for index, suffix in enumerate(("heic", "avif")):
+        put(tmp_path / f"f{index}.{suffix}", shot(index)[0])
+        put(tmp_path / f"f{index}_mask001.png", shot(index)[1])
+    footage = Footage(tmp_path)
+    assert [frame.shape for _, frame in footage.read(range(footage.count))] == [BACKGROUND.shape] * 2
+    assert pair_masks(footage, tmp_path) == {n: tmp_path / f"f{n}_mask001.png" for n in (0, 1)}
 
 
 def test_the_scene_is_a_coco_dataset_and_fine_tuning_gets_it(run, monkeypatch):

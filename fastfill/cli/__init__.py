@@ -18,6 +18,7 @@ from fastfill.cli.serve import serve
 from fastfill.cli.startup import own_pixel_limit
 from fastfill.cli.train import train
 from fastfill.errors import InputError
+from fastfill.files import clean_termination
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(fill)
@@ -37,6 +38,8 @@ app.command()(doctor)
 def root(context: typer.Context) -> None:
     """Train, run and deploy guided image inpainting."""
     context.with_resource(own_pixel_limit())
+    if context.invoked_subcommand in ("annotate", "paste", "paste-static"):  # which write on several threads
+        context.with_resource(clean_termination())
 
 
 def main() -> None:

@@ -8,7 +8,7 @@ import typer
 from typer import Option
 
 from fastfill.cli.console import say
-from fastfill.cli.fill import Device, Segmenter
+from fastfill.cli.fill import Device, Overwrite, Segmenter
 from fastfill.cli.startup import loading
 from fastfill.errors import InputError
 
@@ -27,10 +27,11 @@ def annotate(
     ] = None,
     overlays: Annotated[bool, Option(help="Draw each photo's labels into overlays/.")] = True,
     device: Device = None,
+    overwrite: Overwrite = False,
 ) -> None:
     """Label a folder of photos with a segmenter, as a COCO panoptic dataset that train reads.
 
-    The same command again resumes, and labels the photos that are new or changed.
+    The same command again resumes, labels the photos that are new or changed, and removes those that are gone.
     """
     from rich.console import Console
     from rich.progress import track
@@ -50,10 +51,13 @@ def annotate(
         threshold=threshold,
         overlays=overlays,
         device=device,
+        overwrite=overwrite,
         progress=partial(track, description="labelling", console=console, disable=not console.is_terminal),
     )
     for path, cause in summary.skipped.items():
         say(f"error: {path}: {cause}")
+    for path in summary.stale:
+        say(f"{path}: no longer part of the dataset, but it has been changed, so it stays")
     if summary.left_out and not summary.kept:
         raise InputError(
             f"none of the {summary.left_out:,} photos shows {' or '.join(keep or ())}; the dataset is empty"
@@ -61,6 +65,7 @@ def annotate(
     counts = {
         "done before": summary.resumed,
         "left out by --keep": summary.left_out,
+        "removed, as they are no longer in the source": summary.removed,
         "unreadable": len(summary.skipped),
     }
     notes = "".join(f"; {count:,} {what}" for what, count in counts.items() if count)

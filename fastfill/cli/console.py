@@ -3,12 +3,25 @@
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+
+from fastfill.files import naming
 
 
 def say(message: str) -> None:
     """Print a line as it is: no markup, no wrapping. A live progress bar moves down to make room."""
     print(message, file=sys.stderr)
+
+
+def show(result: str) -> None:
+    """Print a result on stdout, which may be a file on a full disk."""
+    try:
+        with naming("standard output"):
+            print(result, flush=True)
+    except OSError:
+        with suppress(OSError):
+            sys.stdout.close()  # or Python would try again as it exits
+        raise
 
 
 def describe(error: Exception) -> str:

@@ -10,7 +10,8 @@ from typing import Annotated, Any
 
 import typer
 
-from fastfill.cli.fill import Device, FirstModel, Labels, Method, Model, Quality, SaveLayout, Seed, Segmenter
+from fastfill.cli.console import show
+from fastfill.cli.fill import Device, FirstModel, Labels, Method, Model, Overwrite, Quality, SaveLayout, Seed, Segmenter
 
 edit = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Edit a photo by its layout.")
 
@@ -41,6 +42,7 @@ class Common:
     model: Model = None
     segmenter: Segmenter = None
     device: Device = None
+    overwrite: Overwrite = False
 
 
 @dataclass(frozen=True)
@@ -92,12 +94,12 @@ def list_instances(
         save_picture(scene.draw(), out)
     fields = ("number", "name", "thing", "score", "box", "area")
     if as_json:
-        print(json.dumps([{field: getattr(each, field) for field in fields} for each in scene.instances]))
+        show(json.dumps([{field: getattr(each, field) for field in fields} for each in scene.instances]))
         return
-    print(f"{'number':>6}  {'class':<16}{'score':>5}{'pixels':>10}  box")
+    show(f"{'number':>6}  {'class':<16}{'score':>5}{'pixels':>10}  box")
     for each in scene.instances:
         score = "" if each.score is None else f"{each.score:.2f}"
-        print(f"{each.number:>6}  {each.name:<16}{score:>5}{each.area:>10}  {','.join(map(str, each.box))}")
+        show(f"{each.number:>6}  {each.name:<16}{score:>5}{each.area:>10}  {','.join(map(str, each.box))}")
 
 
 @_command
@@ -187,4 +189,4 @@ def anonymize(
     run = Run(common, chosen, optional=True)
     done = run.open(detector=detector).anonymize(*run.choices, threshold=threshold, grow=common.grow)
     run.save(done)
-    print(f"anonymised {done.count} {'person' if done.count == 1 else 'persons'}")
+    show(f"anonymised {done.count} {'person' if done.count == 1 else 'persons'}")

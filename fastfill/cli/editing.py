@@ -15,11 +15,12 @@ from fastfill.cli.edit import Chosen, Common
 from fastfill.cli.jobs import check_outputs
 from fastfill.cli.startup import loading
 from fastfill.data.categories import class_of
-from fastfill.data.encoding import check_writable, format_of, write_photo
-from fastfill.data.guide_files import find_labels, layout_files, read_guide
+from fastfill.data.encoding import check_writable, encode, format_of, write_photo
+from fastfill.data.guide_files import find_labels, layout_files, read_guide, write_layout
 from fastfill.data.holes import read_hole
 from fastfill.data.photos import Photo, read_photo
 from fastfill.errors import InputError
+from fastfill.outputs import Outputs
 
 if TYPE_CHECKING:
     from fastfill.inpaint.edits import Edit, Scene
@@ -71,8 +72,9 @@ class Run:
         if common.save_region and format_of(common.save_region) != "PNG":
             raise InputError(f"{common.save_region}: a region's name must end in .png")
         pictures = [*self.outs, *filter(None, [common.save_region])]
-        others = layout_files(common.save_layout) if common.save_layout else ()
+        others = layout_files(common.save_layout, common.overwrite) if common.save_layout else ()
         self.source = Source(common.image, common.layout, common.labels, pictures, others, tuple(chosen.mask or ()))
+        self.variants = Outputs(self.outs, common.overwrite) if common.variants > 1 else None
         check_writable(self.source.photo, self.format, common.quality)
         self.choices: list[Any] = [*(chosen.classes or ()), *(chosen.instance or ()), *points, *self.source.masks]
 
@@ -83,9 +85,12 @@ class Run:
     def save(self, edit: Edit) -> None:
         common = self.common
         for seed, out in enumerate(self.outs, common.seed):
-            write_photo(edit.fill(seed), out, self.format, common.quality)
+            if self.variants:
+                self.variants.write(out, encode(edit.fill(seed), self.format, common.quality))
+            else:
+                write_photo(edit.fill(seed), out, self.format, common.quality)
         if common.save_layout:
-            edit.save_layout(common.save_layout)
+            write_layout(edit.layout, common.save_layout, common.overwrite)
         if common.save_region:
             save_picture(Image.fromarray(edit.region * np.uint8(255)), common.save_region)
 

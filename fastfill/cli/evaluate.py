@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Option
 
-from fastfill.cli.console import say
+from fastfill.cli.console import say, show
+from fastfill.cli.fill import Overwrite
 from fastfill.cli.startup import loading
 from fastfill.errors import InputError
 
@@ -37,6 +38,7 @@ def evaluate(
     fills: Annotated[Path | None, Option(help="Score this folder of another tool's fills of an export.")] = None,
     photos: Annotated[Path | None, Option(help="Where a COCO JSON's photos are, if not beside it.")] = None,
     device: Annotated[str | None, Option(help="cpu, cuda, cuda:1, ... [default: a GPU if there is one]")] = None,
+    overwrite: Overwrite = False,
 ) -> None:
     """Score a model, or another tool's fills, under seeded holes."""
     if sum(choice is not None for choice in (model, export, fills)) > 1:
@@ -63,9 +65,10 @@ def evaluate(
     kinds = [kind.strip() for kind in masks.split(",")]
     tests = cases.Cases(data, kinds, size=size, seed=seed, guide=guide, limit=limit)
     if export:
+        exported = cases.Export(tests, export, overwrite)
         for group in _progress(tests, "Exporting"):
             for case in group:
-                cases.export(case, export)
+                exported.write(case)
         say(f"Fill {export / 'images'} where {export / 'masks'} is white, keep the names, then score with --fills.")
         return
 
@@ -89,7 +92,7 @@ def evaluate(
         say("Comparing the sets of features")
     settings = {"fills" if fills else "model": tool, "size": size, "seed": seed, "guide": guide}
     report = settings | {"dataset": list(map(str, dataset)), "skipped": data.skipped, "scores": tally.scores()}
-    print(json.dumps(report, indent=2) if as_json else _table(tool, report))
+    show(json.dumps(report, indent=2) if as_json else _table(tool, report))
     if contact:
         contact.save()
 

@@ -14,6 +14,8 @@ class Format(str, Enum):
     webp = "webp"
     tif = "tif"
     tiff = "tiff"
+    heic = "heic"
+    avif = "avif"
 
 
 class GuideKind(str, Enum):
@@ -27,7 +29,7 @@ class Method(str, Enum):
     predict = "predict"
 
 
-Quality = Annotated[int | None, typer.Option(min=1, max=100, help="For JPEG and WebP. [default: as read]")]
+Quality = Annotated[int | None, typer.Option(min=1, max=100, help="For JPEG, WebP, HEIC and AVIF. [default: as read]")]
 Model = Annotated[str | None, typer.Option(help="A model file, run folder or hub id. [default: bundled]")]
 Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. [default: a GPU if there is one]")]
 Seed = Annotated[int, typer.Option(help="Another seed gives another fill.")]
@@ -42,6 +44,9 @@ How = Annotated[
 Segmenter = Annotated[str | None, typer.Option(help="A segmenter's file, folder or hub id. [default: bundled]")]
 FirstModel = Annotated[str | None, typer.Option(help="The model for refill's first fill. [default: --model]")]
 SaveLayout = Annotated[Path | None, typer.Option(metavar="FILE.png", help="Write the layout used, with its JSON.")]
+Overwrite = Annotated[
+    bool, typer.Option("--overwrite", help="Also replace files that fastfill did not write, or that were changed.")
+]
 
 
 def fill(
@@ -65,6 +70,7 @@ def fill(
     model: Model = None,
     device: Device = None,
     seed: Seed = 0,
+    overwrite: Overwrite = False,
 ) -> None:
     """Fill the masked part of a photo, or of every photo in a folder.
 
@@ -82,8 +88,8 @@ def fill(
         raise typer.BadParameter("--auto finds its own guide, so give either it or --guide")
     if save_layout and image.is_dir():
         raise typer.BadParameter("--save-layout takes one photo; `fastfill annotate` labels a folder")
-    work = find_work(image, mask, out, format and f".{format.value}", guide, save_layout)
-    automatic = Auto(method and method.value, segmenter, first_model, save_layout) if auto else None
+    work = find_work(image, mask, out, format and f".{format.value}", guide, save_layout, overwrite)
+    automatic = Auto(method and method.value, segmenter, first_model, save_layout, overwrite) if auto else None
     kind = guide_kind and guide_kind.value
     settings = Settings(invert_mask, grow, quality, model, device, seed, kind, labels, automatic)
     if not fill_all(work, settings, folder=image.is_dir()):

@@ -13,7 +13,7 @@ from fastfill.cli.console import describe, hush_transformers, progress, say
 from fastfill.cli.jobs import Job, Work
 from fastfill.cli.startup import loading
 from fastfill.data.encoding import check_writable, encode, write_encoded
-from fastfill.data.guide_files import read_guide
+from fastfill.data.guide_files import read_guide, write_layout
 from fastfill.data.guides import Guide
 from fastfill.data.holes import check_hole, read_hole
 from fastfill.data.photos import Photo, read_photo
@@ -32,6 +32,7 @@ class Auto:
     segmenter: str | None
     first_model: str | None
     save_layout: Path | None
+    overwrite: bool
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,7 @@ class Settings:
 def fill_all(work: Work, settings: Settings, folder: bool) -> bool:
     """Whether every photo was filled. One that cannot be is named, and the rest go on."""
     jobs, filled = work.jobs, 0
+    write = work.outputs.write if work.outputs else lambda path, data: write_encoded(data, path)
     for line in work.unpaired:
         say(f"error: {line}")
     for path in work.spare_masks:
@@ -94,7 +96,7 @@ def fill_all(work: Work, settings: Settings, folder: bool) -> bool:
             try:
                 if data is not None:
                     with _naming(job):
-                        write_encoded(data, job.out)  # here, so that no lane waits for the disk
+                        write(job.out, data)  # here, so that no lane waits for the disk
                     filled += 1
             except InputError as error:
                 lines = [f"error: {describe(error)}"]
@@ -103,7 +105,8 @@ def fill_all(work: Work, settings: Settings, folder: bool) -> bool:
             advance()
     total = len(jobs) + len(work.unpaired)
     if folder:
-        say(f"wrote {filled} of {total} photos to {jobs[0].out.parent}")
+        what = "photos" if len({job.photo for job in jobs}) == len(jobs) else "results"
+        say(f"wrote {filled} of {total} {what} to {jobs[0].out.parent}")
     return filled == total
 
 
@@ -125,7 +128,7 @@ def _filler(settings: Settings) -> "tuple[Runtime, Fill]":
     def fill(photo: Photo, hole: np.ndarray, _: Guide | None) -> "tuple[Photo, list[Pass]]":
         edit = editor.auto(photo, hole, auto.method)
         if auto.save_layout:
-            edit.save_layout(auto.save_layout)
+            write_layout(edit.layout, auto.save_layout, auto.overwrite)
         return model.fill_photo(photo, hole, edit.guide, settings.seed)
 
     return model.runtime, fill
@@ -152,5 +155,5 @@ def _naming(job: Job) -> Iterator[None]:
         yield
     except InputError as error:
         raise InputError(f"{job.photo}: {error}") from error
-    except OSError as error:  # which would name a scratch file, or none
-        raise InputError(f"{job.out}: cannot be written ({error.strerror or error})") from error
+    except OSError as error:
+        raise InputError(f"{error.filename or job.out}: cannot be written ({error.strerror or error})") from error

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from fastfill.cli.fill import Device, Model
+from fastfill.cli.fill import Device, Model, Overwrite
 from fastfill.cli.tuning import FineTune
 from fastfill.paste.config import BLENDS, PasteConfig, read_description
 
@@ -73,6 +73,7 @@ def paste(
     settings: Annotated[
         Path | None, Option(callback=_as_defaults, is_eager=True, help="A run's paste.json, for the options not given.")
     ] = None,
+    overwrite: Overwrite = False,
 ) -> None:
     """Paste objects on backgrounds, inpaint the seams, and write a labelled dataset.
 
@@ -80,6 +81,7 @@ def paste(
     """
     from fastfill.cli.pasting import Request
 
-    unsaved = ("out", "device", "workers", "shard", "settings")
+    unsaved = ("out", "device", "workers", "shard", "settings", "overwrite")
     saved = {key: value for key, value in context.params.items() if key not in unsaved}
-    Request(saved | {"format": format.value, "image_format": image_format.value}, out, shard).run(device, workers)
+    saved |= {"format": format.value, "image_format": image_format.value}
+    Request(saved, out, shard, overwrite).run(device, workers)

@@ -9,7 +9,7 @@ from typer import Option
 
 import fastfill
 from fastfill.cli.console import say
-from fastfill.cli.fill import Device, Model
+from fastfill.cli.fill import Device, Model, Overwrite
 from fastfill.cli.paste import Counts, Images
 from fastfill.cli.tuning import FineTune, fine_tuned
 from fastfill.errors import InputError
@@ -43,6 +43,7 @@ def paste_static(
     fine_tune: FineTune = 0,
     scene_only: Annotated[bool, Option("--scene-only", help="Write only OUT/scene, for fastfill train.")] = False,
     device: Device = None,
+    overwrite: Overwrite = False,
 ) -> None:
     """Make labelled frames for foreground segmentation from a fixed camera's unlabelled ones.
 
@@ -70,13 +71,15 @@ def paste_static(
     from fastfill.paste.static_camera import watch
     from fastfill.paste.static_output import StaticOutput
 
-    output, inpaints = StaticOutput(out, count, f".{image_format.value}"), blend == "inpaint" and not scene_only
+    output = StaticOutput(out, count, f".{image_format.value}", overwrite)
+    inpaints = blend == "inpaint" and not scene_only
     filler = SeamFiller(fastfill.load(model, device).runtime, gap) if inpaints else None
     camera = watch(source, range(source.count)[start:stop], frames, pairs, Path(background) if background else None)
     say(f"found {sum(map(len, camera.objects.values())):,} objects in {len(camera.objects):,} frames")
     if camera.unsteady:
         say(f"left out {camera.unsteady:,} frames in which over half of the picture is foreground")
-    settings = {key: value for key, value in context.params.items() if key not in ("out", "scene_only", "device")}
+    unsaved = ("out", "scene_only", "device", "overwrite")
+    settings = {key: value for key, value in context.params.items() if key not in unsaved}
     fingerprints = {"footage": camera.fingerprint, "model": model_fingerprint(model) if blend == "inpaint" else None}
     output.claim(settings | {"image_format": image_format.value}, fingerprints)
     if scene_only or fine_tune:

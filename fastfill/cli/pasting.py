@@ -32,13 +32,13 @@ _COUNTS = {
 class Request:
     """`settings` are the options that decide the dataset, by their names. All that is quick to check is checked."""
 
-    def __init__(self, settings: dict[str, Any], out: Path, shard: str) -> None:
+    def __init__(self, settings: dict[str, Any], out: Path, shard: str, overwrite: bool) -> None:
         blends = [name.strip().lower() for names in settings["blend"] or ["inpaint"] for name in names.split(",")]
         parsed = {"size": _size(settings["size"]), "blend": blends, "category": sorted(settings["category"] or ())}
         values: dict[str, Any] = settings | parsed
         self.config = PasteConfig(**{field.name: values[field.name] for field in dataclasses.fields(PasteConfig)})
         self.settings: dict[str, Any] = settings | {"blend": self.config.blend, "category": self.config.category}
-        self.out, (self.shard, self.shards) = out, _shard(shard)
+        self.out, self.overwrite, (self.shard, self.shards) = out, overwrite, _shard(shard)
         for name in SOURCES:
             if settings[name] is not None and out.resolve().is_relative_to(Path(settings[name]).resolve()):
                 raise InputError(f"{out} is inside the {name} {settings[name]}, which its scenes would join")
@@ -81,7 +81,8 @@ class Request:
         if inpaints:
             _ = dataset.filler  # opened now, so that a wrong model or device is refused before the folder is made
             fingerprints["model"] = model_fingerprint(settings["model"])
-        output = Output(self.out, dataset, settings["format"], f".{settings['image_format']}")
+        output = Output(self.out, dataset, settings["format"], f".{settings['image_format']}", self.overwrite)
+        fingerprints |= {f"contents of the {name}": photos.digest_contents() for name, photos in sources.items()}
         output.claim(settings, fingerprints)
         photos = settings["photos"] and Path(settings["photos"])
         minutes, seed = settings["fine_tune"], self.config.seed

@@ -67,7 +67,9 @@ def train(
         raise InputError("out of memory; a smaller --micro-batch keeps the same batch in more passes") from error
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            raise InputError(f"{out}: {error.strerror}; make room, and the same command resumes") from error
+            raise InputError(
+                f"{error.filename or out}: {error.strerror}; make room, and the same command resumes"
+            ) from error
         raise
     if not finished:
         raise typer.Exit(130)

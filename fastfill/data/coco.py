@@ -35,6 +35,7 @@ class Annotations:
     """Reads one COCO JSON file. `records()` then gives each photo's name and labels, once.
 
     With `boxes`, an annotation that has no mask is kept too, with {"box": [x, y, width, height]} as its shape.
+    One that is marked "box_only", as `paste` writes them, has no mask, whatever its "segmentation".
     """
 
     def __init__(self, path: Path, boxes: bool = False) -> None:
@@ -63,7 +64,7 @@ class Annotations:
             self.panoptic = True
             segments = [(s["id"], _key(s["category_id"]), s.get("iscrowd")) for s in entry["segments_info"]]
             label: Any = (entry["file_name"], segments)
-        elif (shape := entry.get("segmentation")) and "image_id" in entry and not (self.boxes and _is_void(shape)):
+        elif (shape := _outline(entry)) and "image_id" in entry and not (self.boxes and _is_void(shape)):
             label = (shape, _key(entry["category_id"]), entry.get("iscrowd"))
         elif self.boxes and entry.get("bbox") and "image_id" in entry:
             label = ({"box": entry["bbox"]}, _key(entry["category_id"]), entry.get("iscrowd"))
@@ -79,6 +80,10 @@ class Annotations:
         """(file name, JSON of [height, width, labels]), by name."""
         for name, key, height, width in self._images:
             yield name, b"[%d,%d,[%b]]" % (height, width, b",".join(self._labels.pop(key, ())))
+
+
+def _outline(entry: dict[str, Any]) -> Any:
+    return None if entry.get("box_only") else entry.get("segmentation")
 
 
 def _is_void(shape: Any) -> bool:

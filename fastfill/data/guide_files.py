@@ -20,6 +20,7 @@ from fastfill.data.layouts import Panoptic, id_colours, spread
 from fastfill.data.photos import Photo, read_photo
 from fastfill.errors import InputError
 from fastfill.files import atomic
+from fastfill.outputs import Outputs
 
 FILE_KINDS = ("panoptic", "semantic", "edge")
 IGNORE = 255  # in a class map, as most datasets write it; the same as 0
@@ -77,19 +78,18 @@ def guide_in(picture: Photo, kind: str | None = None, labels: Any = None, name: 
     return guide if (kind == "panoptic" if kind else segments is not None) else Guide(guide.classes)
 
 
-def layout_files(path: PathLike) -> tuple[Path, Path]:
-    """The PNG and JSON files that `write_layout` writes. A JSON file with no layout beside it is not replaced."""
+def layout_files(path: PathLike, overwrite: bool = False) -> tuple[Path, Path]:
+    """The PNG and JSON files that `write_layout` writes. Unless `overwrite`, a JSON file of the user's is refused."""
     path = Path(path)
     if path.suffix.lower() != ".png":
         raise InputError(f"{path}: a layout's name must end in .png")
-    if (labels := path.with_suffix(".json")).exists() and not path.exists():
-        raise InputError(f"{path}: its labels would overwrite {labels}; choose another name")
+    Outputs([labels := path.with_suffix(".json")], overwrite)
     return path, labels
 
 
-def write_layout(layout: Panoptic, path: PathLike) -> None:
+def write_layout(layout: Panoptic, path: PathLike, overwrite: bool = False) -> None:
     """Write a COCO panoptic PNG, and its JSON under the same name. The ids are chosen to differ as colours."""
-    (path, labels), categories, areas = layout_files(path), layout.categories, layout.areas
+    (path, labels), categories, areas = layout_files(path, overwrite), layout.categories, layout.areas
     colours = (np.arange(len(layout.classes), dtype=np.int64) * 0x9E5779 % 2**24).astype("<u4")  # odd, so one to one
     segments = [
         {"id": int(colours[segment]), "category_id": category, "area": int(areas[segment]), "iscrowd": 0}
@@ -98,9 +98,9 @@ def write_layout(layout: Panoptic, path: PathLike) -> None:
     used = sorted({CLASS_OF_ID[category] for category in categories.values()} - {0})
     named = [{"id": IDS[index - 1], "name": NAMES[index - 1], "isthing": int(is_thing(index))} for index in used]
     document = {"annotations": [{"file_name": path.name, "segments_info": segments}], "categories": named}
-    with atomic(path) as picture, atomic(labels) as text:
+    with atomic(path) as picture:
         Image.fromarray(id_colours(colours[layout.ids])).save(picture, "PNG")
-        text.write_text(json.dumps(document, indent=1))
+        Outputs([labels], overwrite).write(labels, json.dumps(document, indent=1).encode())
 
 
 def _parsed(labels: Labels, picture: Path) -> Any:

@@ -5,8 +5,9 @@ import json
 import os
 import shutil
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,19 +16,21 @@ from PIL import ExifTags, Image
 
 from fastfill.data.categories import CLASS_OF_ID, IDS, NAMES, THINGS, class_of, is_thing, name_of
 from fastfill.data.datasets import UNREADABLE, Dataset, read_pixels
-from fastfill.data.encoding import write_photo
+from fastfill.data.encoding import encode
 from fastfill.data.layouts import Panoptic, id_colours
 from fastfill.data.metadata import read_exif
-from fastfill.data.photos import FORMATS, Photo, read_photo
+from fastfill.data.photos import SUFFIXES, Photo, read_photo
 from fastfill.errors import InputError
-from fastfill.files import atomic
+from fastfill.files import sweep
 from fastfill.inpaint.instances import draw, list_instances
 from fastfill.inpaint.lanes import in_order
 from fastfill.inpaint.segmenters import Segmenter, load_segmenter, locate
+from fastfill.outputs import Outputs, adopt, is_entered, prune
 
 Record = dict[str, Any]
 Name = str | os.PathLike[str]
 DOCUMENT, SOURCE = "panoptic.json", "model-labelled"
+PARTS = ("records", "images", "panoptic", "overlays")
 LONGEST_NAME = 250  # file systems hold 255 bytes, and a record adds .json
 THREADS = 3  # one photo is segmented while others are read and written
 
@@ -39,6 +42,10 @@ class Summary:
     """Photos without a class of `keep`."""
     resumed: int = 0
     """Photos that an earlier run had finished."""
+    removed: int = 0
+    """Photos of an earlier run that are no longer in the source."""
+    stale: list[Path] = field(default_factory=list)
+    """Files that the dataset no longer needs, and that stay because they were changed after they were written."""
     skipped: dict[Path, str] = field(default_factory=dict)
     """Files that could not be read, each with its cause."""
 
@@ -53,10 +60,13 @@ def annotate(
     threshold: float | None = None,
     overlays: bool = True,
     device: str | torch.device | None = None,
+    overwrite: bool = False,
     progress: Callable[[list[Path]], Iterable[Path]] = iter,
 ) -> Summary:
-    """Label every photo under `photos` into the dataset `out`. The same call again labels what is new or changed.
+    """Label every photo under `photos` into the dataset `out`.
 
+    The same call again labels what is new or changed, and removes what is gone. Files in `out` that it did not write,
+    or that were changed since, are never removed, and are replaced only with `overwrite`.
     With `keep`, a photo joins only if a segment of one of those classes covers `min_share` of it. "things" is any.
     """
     photos, out, keep = Path(photos), Path(out), [keep] if isinstance(keep, str) else keep
@@ -80,8 +90,10 @@ def annotate(
     records = {path: record for path in paths if (record := folder.finished(path))}
     summary = Summary(resumed=len(records))
     missing = [path for path in paths if path not in records]
+    folder.claim(paths, missing, overwrite)
     model = load_segmenter(segmenter, device, threshold) if missing else None
     folder.publish(records.values())  # without this file, `train` would take the label PNGs for photos
+    summary.removed, summary.stale = folder.prune(records, missing)
     try:
         for path, result in in_order(
             lambda path: (path, folder.label(path, model)), progress(missing), THREADS, THREADS
@@ -137,30 +149,83 @@ class _Folder:
         if changes and (out / "records").exists():
             raise InputError(f"{out} was begun with other settings: {'; '.join(changes)}. Use another folder")
 
+    def claim(self, paths: list[Path], missing: list[Path], overwrite: bool) -> None:
+        """Refuse to replace a file of the user's, or to exchange all of the dataset's photos for others."""
+        document = self.out / DOCUMENT
+        planned = [file for path in missing for file in self._files_if_named(path)[: 3 + self.overlays]]
+        self._changed = self._adopt(missing) if document.exists() and not is_entered(document) else []
+        known = any(file.exists() for path in paths for file in self._files_if_named(path)[:1])
+        if not known and not overwrite and any(self._recorded()):
+            raise InputError(
+                f"none of the photos of {self.out} is in {self.root}, so all would be removed; "
+                "use another folder, or give --overwrite"
+            )
+        self._outputs = Outputs([document, *planned], overwrite)
+
+    def prune(self, finished: dict[Path, Record], missing: list[Path]) -> tuple[int, list[Path]]:
+        """Remove the files of all but `finished` photos. Returns how many photos are gone, and the files that stay."""
+        wanted = {file for path, record in finished.items() for file in self._files(path)[: 4 if record["kept"] else 1]}
+        sweep(self.out)
+        records, *others = (prune(self.out / part, wanted) for part in PARTS)
+        again = {file for path in missing for file in self._files_if_named(path)}
+        changed = [*self._changed, *(file for part in others for file, removed in part.items() if not removed)]
+        return len(records.keys() - again), [file for file in changed if file not in wanted and file not in again]
+
+    def _adopt(self, missing: list[Path]) -> list[Path]:
+        """Give ledgers to a dataset without any. Returns the files left out, for being newer than its last run."""
+        document, own, changed = self.out / DOCUMENT, list[Path](), list[Path]()
+        for files in self._recorded():
+            written = max(files[0].stat().st_mtime_ns, document.stat().st_mtime_ns)
+            for file in filter(Path.exists, files):
+                (own if file.stat().st_mtime_ns <= written else changed).append(file)
+        for files in filter(None, map(self._files_if_named, missing)):
+            own += [] if files[0].exists() else files  # what a run that was killed before the record may have left
+        adopt(own)
+        adopt([document])
+        return changed
+
+    def _recorded(self) -> Iterator[list[Path]]:
+        """The files of each photo that has a record."""
+        for file in (self.out / "records").rglob("*.json"):
+            with suppress(*UNREADABLE):
+                record = json.loads(file.read_bytes())
+                if (files := self._files_of(record["name"], record["stem"]))[0] == file:
+                    yield files
+
     def _names(self, path: Path) -> tuple[str, str]:
         """Of the photo and of its labels, which take the photo's suffix too where another has its stem."""
         name = Path(os.path.relpath(path, self.root))
         if ".." in name.parts or "\\" in name.as_posix():
             raise InputError("a COCO file cannot hold its name")
-        if len(os.fsencode(name.name)) > LONGEST_NAME:
-            raise InputError(f"its name is over {LONGEST_NAME} bytes long; shorten it")
         shared = self._stems[str(path.with_suffix("")).casefold()] > 1 or name.with_suffix("").suffix
-        return name.as_posix(), (name if shared else name.with_suffix("")).as_posix()
+        stored = name
+        if _is_heic(path):
+            stored = name.with_name(f"{name.name}.jpg")
+            while (self.root / stored).exists():  # the source holds a converted copy too
+                stored = stored.with_name(f"{stored.name}.jpg")
+        if len(os.fsencode(stored.name)) > LONGEST_NAME:
+            raise InputError(f"its name is over {LONGEST_NAME} bytes long; shorten it")
+        return stored.as_posix(), (name if shared else name.with_suffix("")).as_posix()
 
-    def _files(self, path: Path) -> tuple[Path, Path, Path, Path]:
-        (name, stem), out = self._names(path), self.out
-        return (
-            out / "records" / f"{name}.json",
-            out / "images" / name,
-            out / "panoptic" / f"{stem}.png",
-            out / "overlays" / f"{stem}.jpg",
-        )
+    def _files(self, path: Path) -> list[Path]:
+        return self._files_of(*self._names(path))
+
+    def _files_if_named(self, path: Path) -> list[Path]:
+        try:
+            return self._files(path)
+        except InputError:
+            return []
+
+    def _files_of(self, name: str, stem: str) -> list[Path]:
+        """A photo's file in each of `PARTS`."""
+        names = (f"{name}.json", name, f"{stem}.png", f"{stem}.jpg")
+        return [self.out / part / each for part, each in zip(PARTS, names, strict=True)]
 
     def finished(self, path: Path) -> Record | None:
         try:
             file, *others = self._files(path)
             record = json.loads(file.read_bytes())
-            same = record["source"] == _stamp(path) and record["stem"] == self._names(path)[1]
+            same = record["source"] == _stamp(path) and (record["name"], record["stem"]) == self._names(path)
         except UNREADABLE:
             return None
         return record if same and (not record["kept"] or all(map(Path.exists, others[: 2 + self.overlays]))) else None
@@ -170,10 +235,7 @@ class _Folder:
         assert segmenter is not None
         try:
             (name, stem), stamp, pixels = self._names(path), _stamp(path), read_pixels(path)
-            with Image.open(path) as stored:
-                # Most COCO tools ignore EXIF, so such a photo is stored upright, as its labels are.
-                turned = read_exif(stored).get(ExifTags.Base.Orientation) in range(2, 9)
-            upright = read_photo(path, (*FORMATS, "AVIF")) if turned else None
+            converted = _converted(path)
         except UNREADABLE as error:
             return str(error).removeprefix(f"{path}: ")
         found = segmenter.segment(pixels)
@@ -194,13 +256,17 @@ class _Folder:
         kept = not self.wanted or any(CLASS_OF_ID[found.categories[each.segment]] in self.wanted for each in large)
         file, image, labels, overlay = self._files(path)
         if kept:
-            _store(path, upright, image)
-            write_photo(Photo(id_colours(found.ids), "RGB"), labels, "PNG")
+            with self._outputs.writing(image) as scratch:
+                if converted:
+                    scratch.write_bytes(converted)
+                else:
+                    shutil.copyfile(path, scratch)
+            self._outputs.write(labels, encode(Photo(id_colours(found.ids), "RGB"), "PNG"))
             if self.overlays:
-                write_photo(Photo.from_pil(draw(pixels, layout, instances)), overlay, "JPEG", 85)
+                self._outputs.write(overlay, encode(Photo.from_pil(draw(pixels, layout, instances)), "JPEG", 85))
         record = {"name": name, "stem": stem, "source": stamp, "shape": found.ids.shape, "kept": kept}
         record["segments"] = segments if kept else []
-        _write_json(file, record)
+        self._outputs.write(file, json.dumps(record).encode())
         return record
 
     def publish(self, records: Iterable[Record]) -> int:
@@ -228,27 +294,27 @@ class _Folder:
                 {"image_id": key, "file_name": f"{r['stem']}.png", "segments_info": r["segments"]} for key, r in kept
             ],
         }
-        _write_json(self.out / DOCUMENT, document)
+        self._outputs.write(self.out / DOCUMENT, json.dumps(document).encode())
         return len(kept)
 
 
-def _store(source: Path, upright: Photo | None, target: Path) -> None:
-    """Copy a photo, or write its `upright` form in the same format."""
-    if upright and upright.format in FORMATS:
-        return write_photo(upright, target, upright.format)
-    with atomic(target) as scratch:
-        if upright:
-            kept = {key: upright.info[key] for key in upright.info.keys() & {"exif", "xmp"}}
-            upright.to_pil().save(scratch, "AVIF", quality=95, subsampling="4:4:4", **kept)
-        else:
-            shutil.copyfile(source, scratch)
+def _is_heic(path: Path) -> bool:
+    return SUFFIXES.get(path.suffix.lower()) == "HEIF"
+
+
+def _converted(path: Path) -> bytes | None:
+    """The file to store for a photo that most COCO tools would misread: they ignore EXIF, and cannot open HEIC."""
+    if _is_heic(path):
+        photo = read_photo(path)
+        info = {key: value for key, value in photo.info.items() if key != "cicp"}  # a tag that JPEG cannot hold
+        return encode(replace(photo, pixels=photo.colour, mode=photo.mode.removesuffix("A"), info=info), "JPEG")
+    with Image.open(path) as stored:
+        if read_exif(stored).get(ExifTags.Base.Orientation) not in range(2, 9):
+            return None
+    photo = read_photo(path)
+    return encode(photo, photo.format or "PNG", 100 if photo.format == "AVIF" else None)
 
 
 def _stamp(path: Path) -> list[int]:
     status = path.stat()
     return [status.st_size, status.st_mtime_ns]
-
-
-def _write_json(path: Path, content: Record) -> None:
-    with atomic(path) as scratch:
-        scratch.write_text(json.dumps(content))

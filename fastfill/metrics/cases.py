@@ -17,8 +17,8 @@ from fastfill.data.masks import Masks
 from fastfill.data.plan import Crop, stream
 from fastfill.data.samples import cut_labels, cut_photo
 from fastfill.errors import InputError
-from fastfill.files import atomic
 from fastfill.inpaint import Inpainter
+from fastfill.outputs import Outputs
 
 # name -> (mask kind, largest share of the photo); brush holes then average 12%
 MASKS = {"comodgan": ("comodgan", 1.0), "object": ("object-shaped", 1.0), "brush": ("brush", 0.2)}
@@ -72,6 +72,13 @@ class Cases:
     def __len__(self) -> int:
         return len(self._photos)
 
+    def names(self) -> Iterator[str]:
+        """Of every case, without reading a photo."""
+        return (self._name(index, masks) for index in self._photos for masks in self.masks)
+
+    def _name(self, index: int, masks: str) -> str:
+        return f"{index:06d}-{masks}-{self.tag}"
+
     def __iter__(self) -> Iterator[list[Case]]:
         draw = Masks(self.dataset, self.size, torch.device("cpu"))
         no_things, read = torch.zeros(1, self.size, self.size, dtype=torch.int16), 0
@@ -86,9 +93,7 @@ class Cases:
             for name in self.masks:
                 (kind, most), random = MASKS[name], stream(self.seed, index, name)
                 hole = draw(kind, [random], no_things, most)[0].numpy()
-                cases.append(
-                    Case(f"{index:06d}-{name}-{self.tag}", name, photo, hole, guide, int(random.integers(2**31)))
-                )
+                cases.append(Case(self._name(index, name), name, photo, hole, guide, int(random.integers(2**31))))
             yield cases
         if not read:
             raise InputError("none of the photos could be read")
@@ -108,11 +113,20 @@ def filler(model: Inpainter) -> Callable[[Case], np.ndarray]:
     return lambda case: model.fill(case.holed, case.hole, case.guide, case.seed)
 
 
-def export(case: Case, folder: Path) -> None:
-    """Write what another tool needs: images/NAME.png, black in the hole, and masks/NAME.png, white in the hole."""
-    for kind, pixels in (("images", case.holed), ("masks", case.hole * np.uint8(255))):
-        with atomic(folder / kind / f"{case.name}.png") as scratch:
-            Image.fromarray(pixels).save(scratch, "PNG", compress_level=1)
+class Export:
+    """What another tool needs: images/NAME.png, black in the hole, and masks/NAME.png, white in the hole."""
+
+    def __init__(self, cases: Cases, folder: Path, overwrite: bool = False) -> None:
+        self.folder = folder
+        self._outputs = Outputs((path for name in cases.names() for path in self._files(name)), overwrite)
+
+    def _files(self, name: str) -> list[Path]:
+        return [self.folder / kind / f"{name}.png" for kind in ("images", "masks")]
+
+    def write(self, case: Case) -> None:
+        for path, pixels in zip(self._files(case.name), (case.holed, case.hole * np.uint8(255)), strict=True):
+            with self._outputs.writing(path) as scratch:
+                Image.fromarray(pixels).save(scratch, "PNG", compress_level=1)
 
 
 class SavedFills:

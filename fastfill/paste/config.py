@@ -62,8 +62,8 @@ class PasteConfig:
 def read_description(path: Path, command: str) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())
-        return {part: dict(content[part]) for part in ("settings", "fingerprints")}
-    except (ValueError, KeyError, TypeError) as error:
+        return {"run": content.get("run")} | {part: dict(content[part]) for part in ("settings", "fingerprints")}
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise InputError(f"{path} is not a {command}.json as fastfill {command} writes it") from error
 
 

@@ -2,11 +2,13 @@
 
 import json
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+
+from fastfill.files import append
 
 Record = dict[str, Any]
 
@@ -43,10 +45,8 @@ class Journals:
                 yield json.loads(files[number].readline())
 
 
-@contextmanager
-def appending(path: Path) -> Iterator[Callable[[Record], object]]:
+def appender(path: Path) -> Callable[[Record], None]:
     path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("ab", buffering=0) as file:
-        if file.tell():
-            file.write(b"\n")  # in case the last line was cut short
-        yield lambda record: file.write(json.dumps(record, separators=(",", ":")).encode() + b"\n")
+    if path.exists():
+        append(path, b"\n")  # in case the last line was cut short
+    return lambda record: append(path, json.dumps(record, separators=(",", ":")).encode() + b"\n")

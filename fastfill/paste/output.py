@@ -12,37 +12,42 @@ import numpy as np
 from PIL import Image
 from pycocotools import mask as coder
 
-from fastfill.data.encoding import write_photo
+from fastfill.data.encoding import encode, write_photo
 from fastfill.data.photos import SUFFIXES, Photo
-from fastfill.files import atomic
+from fastfill.files import atomic, sweep
 from fastfill.paste import yolo
 from fastfill.paste.dataset import PasteDataset, Scene
 from fastfill.paste.description import Description
-from fastfill.paste.journal import Journals, Record, appending
+from fastfill.paste.journal import Journals, Record, appender
 from fastfill.paste.preview import SCENES, preview
 from fastfill.paste.sources import Instance
 
 VALIDATION = 10  # YOLO needs a validation split, which gets one layout in this many
 WRITERS = 4
+SPLITS = ("train.txt", "val.txt")
 
 
 class Output:
     """`format` is coco, yolo or yolo-seg, and `suffix` is that of the images."""
 
-    def __init__(self, path: Path, dataset: PasteDataset, format: str, suffix: str) -> None:
+    def __init__(self, path: Path, dataset: PasteDataset, format: str, suffix: str, overwrite: bool = False) -> None:
         self.path, self.dataset, self.format, self.suffix = path, dataset, format, suffix
         self.description = Description(path, "paste")
+        lists = ("instances.json", "preview.jpg", *(() if format == "coco" else (*SPLITS, "data.yaml")))
+        self._lists, self._run = self.description.protect(lists, overwrite), ""
         self._classes = {name: number for number, name in enumerate(dataset.categories)}
 
     def claim(self, settings: dict[str, Any], fingerprints: dict[str, str | None]) -> None:
         """Save what decides the scenes. It must be what decided those that are there already."""
-        begun = any(self.path.glob("images/*")) or any(self.path.glob("*/*.safetensors"))
-        self.description.claim(settings, fingerprints, begun, self.journals().beyond)
+        begun = any(self.path.glob("images/[!.]*")) or any(self.path.glob("*/*.safetensors"))
+        self._run = self.description.claim(settings, fingerprints, begun, self.journals().beyond)
 
     def journals(self) -> Journals:
-        return Journals(
-            self.path / "journal", len(self.dataset), lambda r: all(map(Path.exists, self._files(r["name"])))
-        )
+        return Journals(self.path / "journal", len(self.dataset), self._is_complete)
+
+    def _is_complete(self, record: Record) -> bool:
+        """A scene that was copied in from a shard with other settings or sources is not, and so is made again."""
+        return record.get("run", self._run) == self._run and all(map(Path.exists, self._files(record["name"])))
 
     def _files(self, name: str) -> list[Path]:
         labels = [] if self.format == "coco" else [self.path / "labels" / f"{name}.txt"]
@@ -51,7 +56,8 @@ class Output:
     def write(self, scenes: Iterable[Scene], journal: str) -> Iterator[Scene]:
         """Write `scenes` on a few threads, and yield each as it is handed to them."""
         pending: deque[Future[Record]] = deque()
-        with appending(self.path / "journal" / f"{journal}.jsonl") as append, ThreadPoolExecutor(WRITERS) as pool:
+        append = appender(self.path / "journal" / f"{journal}.jsonl")
+        with ThreadPoolExecutor(WRITERS) as pool:
             for scene in scenes:
                 pending.append(pool.submit(self._write, scene))
                 while pending and (pending[0].done() or len(pending) > 2 * WRITERS):
@@ -68,11 +74,13 @@ class Output:
             Image.fromarray(scene.gap.view(np.uint8) * np.uint8(255)).save(scratch, "PNG", compress_level=1)
         counts = dict(scene.counts)
         if labels:
-            _write_text(labels[0], [self._row(each, shape) for each in scene.instances if not each.crowd])
+            with atomic(labels[0]) as scratch:
+                _write_text(scratch, [self._row(each, shape) for each in scene.instances if not each.crowd])
             counts["crowds"] = sum(each.crowd for each in scene.instances)
         return {
             "index": scene.index,
             "name": name,
+            "run": self._run,
             "image": {"height": shape[0], "width": shape[1], "blend": scene.blend, "background": scene.source},
             "annotations": [self._annotation(each, shape) for each in scene.instances],
             "counts": counts,
@@ -102,18 +110,19 @@ class Output:
         blends, counts = len(self.dataset.config.blend), Counter[str]()
         for record in islice(journals, 0, None, blends):
             counts.update(record["counts"])
-        with atomic(self.path / "instances.json") as scratch, scratch.open("w") as file:
+        with self._lists.writing(self.path / "instances.json") as scratch, scratch.open("w") as file:
             self._write_coco(file, journals, counts)
         if self.format != "coco":
             self._write_splits(journals)
         shown = [(self._files(record["name"])[0], record) for record in islice(journals, SCENES)]
-        write_photo(Photo(preview(shown, self.dataset.categories), "RGB"), self.path / "preview.jpg", "JPEG", 85)
-        for leftover in (path for file in self._files("") for path in file.parent.glob(".*.partial")):
-            leftover.unlink(missing_ok=True)
+        sheet = Photo(preview(shown, self.dataset.categories), "RGB")
+        self._lists.write(self.path / "preview.jpg", encode(sheet, "JPEG", 85))
+        for folder in (self.path, *(file.parent for file in self._files("any"))):
+            sweep(folder)  # a shard may have been copied in with what a kill left
         return counts
 
     def _write_coco(self, file: TextIO, journals: Journals, counts: Counter[str]) -> None:
-        labels = ({"image_id": r["index"] + 1, **each} for r in journals for each in r["annotations"])
+        labels = ({"image_id": r["index"] + 1, **_outlined(each)} for r in journals for each in r["annotations"])
         lists: dict[str, Iterable[Record]] = {
             "licenses": [],
             "categories": ({"id": key, "name": name} for name, key in self.dataset.categories.items()),
@@ -130,14 +139,24 @@ class Output:
 
     def _write_splits(self, journals: Journals) -> None:
         """All blends of a layout are on one side. A single layout has to serve as both."""
-        count, blends, splits = self.dataset.count, len(self.dataset.config.blend), ("train.txt", "val.txt")
+        count, blends = self.dataset.count, len(self.dataset.config.blend)
         held_out = range(min(VALIDATION, count) - 1, count, VALIDATION)
-        for side, split in enumerate(splits):
+        for side, split in enumerate(SPLITS):
             records = (r for r in journals if (r["index"] // blends in held_out) == side or count == 1)
-            _write_text(self.path / split, (f"./images/{r['name']}{self.suffix}\n" for r in records))
-        _write_text(self.path / "data.yaml", [yolo.data_yaml(self.dataset.categories, splits)])
+            with self._lists.writing(self.path / split) as scratch:
+                _write_text(scratch, (f"./images/{r['name']}{self.suffix}\n" for r in records))
+        with self._lists.writing(self.path / "data.yaml") as scratch:
+            _write_text(scratch, [yolo.data_yaml(self.dataset.categories, SPLITS)])
+
+
+def _outlined(label: Record) -> Record:
+    """A journal's label as COCO tools need it. They cannot draw an empty segmentation, so a box is its own outline."""
+    if label["segmentation"]:
+        return label
+    x, y, width, height = label["bbox"]
+    return label | {"segmentation": yolo.rectangle(x, y, width, height), "area": width * height, "box_only": True}
 
 
 def _write_text(path: Path, parts: Iterable[str]) -> None:
-    with atomic(path) as scratch, scratch.open("w", encoding="utf-8", errors="replace", newline="\n") as file:
+    with path.open("w", encoding="utf-8", errors="replace", newline="\n") as file:
         file.writelines(parts)

@@ -5,6 +5,7 @@ import json
 import os
 from collections import defaultdict
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,12 +14,17 @@ from pycocotools import mask as coder
 
 from fastfill.data import coco
 from fastfill.data.datasets import ANNOTATIONS, FOREIGN, SUFFIXES, Packed, first_named, photo_folder, probed, walk_files
-from fastfill.data.holes import name_endings, read_hole
+from fastfill.data.holes import read_hole
+from fastfill.data.mask_names import MaskNames
 from fastfill.errors import InputError
+from fastfill.outputs import digest_of
 from fastfill.paste import yolo
 
 HELD_OUT = {"val", "valid", "validation", "test"}
-MASK_ENDINGS = name_endings("mask")
+PHOTO_AND_MASK = [[suffix, ".png"] for suffix in (".jpg", ".jpeg", ".heic", ".heif", ".hif", ".avif")]
+READERS, READ_AHEAD = 8, 1024  # threads that digest the files, and photos that they take at a time
+
+Place = tuple[str, ...]  # the folders above a photo, which are also those above its masks
 
 
 class Label(NamedTuple):
@@ -70,16 +76,33 @@ class Photos:
     def labels(self, index: int) -> list[Label]:
         return [Label(*label) for label in json.loads(self._records[index])[2]]
 
+    def digest_contents(self) -> str:
+        """What `fingerprint` leaves out: the categories, and every byte of the photos and masks. It reads them all."""
+        digest = hashlib.sha256(json.dumps(self.categories).encode())
+        with ThreadPoolExecutor(READERS) as pool:
+            for start in range(0, len(self), READ_AHEAD):
+                digest.update("".join(pool.map(self._contents, range(len(self))[start : start + READ_AHEAD])).encode())
+        return digest.hexdigest()[:16]
+
+    def _contents(self, index: int) -> str:
+        masks = dict.fromkeys(filter(None, map(self._mask_file, self.labels(index))))
+        return "".join(digest_of(path) or "unreadable" for path in (self.path(index), *masks))
+
+    def _mask_file(self, label: Label) -> Path | None:
+        if label.kind == "panoptic":
+            return self.root / label.shape["panoptic"][0].replace("\\", "/")
+        return self.root / label.shape["file"] if label.kind == "file" else None
+
     def mask(self, index: int, label: Label, shape: tuple[int, ...]) -> np.ndarray:
         """Bool [H, W] of the upright photo, whose (H, W) is `shape`. A box is filled."""
         height, width = shape
         _check_shape(tuple(json.loads(self._records[index])[:2]), shape)
-        outline = label.shape
-        if label.kind == "file":
-            mask = read_hole(self.root / outline["file"], invert=outline["file"].lower().endswith(".pbm"))
-        elif label.kind == "panoptic":
-            name, number, listed = outline["panoptic"]
-            mask = coco.segment_ids(self.root / name.replace("\\", "/"), set(map(int, listed))) == int(number)
+        outline, file = label.shape, self._mask_file(label)
+        if file and label.kind == "file":
+            mask = read_hole(file, invert=file.suffix.lower() == ".pbm")
+        elif file:
+            _, number, listed = outline["panoptic"]
+            mask = coco.segment_ids(file, set(map(int, listed))) == int(number)
         else:
             if "yolo" in outline:
                 outline = yolo.outline(outline["yolo"], height, width)
@@ -123,13 +146,26 @@ class Photos:
             else:
                 self._add_yolo(folder)
         if foreign:
-            self.notes.append(f"{foreign} HEIC or raw files in {self.source} are left out; convert them to JPEG")
-        for path, labels in self._paired(loose) if cutouts else ((p, []) for p in loose if not self._is_mask(p)):
+            self.notes.append(
+                f"{foreign} raw, JPEG XL or JPEG 2000 files in {self.source} are left out; convert them to JPEG"
+            )
+        places = defaultdict(list)
+        for path in loose:
+            places[self._place(path)].append(path)
+        names = {place: MaskNames(files) for place, files in places.items()}
+        if cutouts:
+            found = self._paired(loose, names)
+        else:
+            found = ((path, []) for path in loose if not self._is_mask(path, names[self._place(path)]))
+        for path, labels in found:
             self._add(path, labels)
 
-    def _is_mask(self, path: Path) -> bool:
+    def _place(self, path: Path) -> Place:
+        return tuple(part for part in path.relative_to(self.root).parts[:-1] if part.lower() not in ("images", "masks"))
+
+    def _is_mask(self, path: Path, names: MaskNames) -> bool:
         name = Path(self._relative(path).lower())
-        return name.stem.endswith(MASK_ENDINGS) or name.suffix == ".pbm" or "masks" in name.parts
+        return names.is_mask(path) or name.suffix == ".pbm" or "masks" in name.parts
 
     def _held_out(self, folder: Path) -> bool:
         """Whether to leave out a labelled subfolder, which would leak a dataset's test photos into training."""
@@ -175,29 +211,22 @@ class Photos:
                     self.categories.setdefault(names.setdefault(number, str(number)), number + 1)
                 self._add(path, [Label({"yolo": values}, names[number]) for number, values in rows])
 
-    def _paired(self, files: list[Path]) -> Iterable[tuple[Path, list[Label]]]:
-        """Each photo with its mask file, or with none if it is to have an alpha channel."""
+    def _paired(self, files: list[Path], names: dict[Place, MaskNames]) -> Iterable[tuple[Path, list[Label]]]:
+        """Each photo with an object for each of its mask files, or with one that its alpha channel outlines."""
         groups = defaultdict(list)
         for path in files:
-            above = path.relative_to(self.root).parts[:-1]
-            place = tuple(part for part in above if part.lower() not in ("images", "masks"))
-            groups[place, bare_name(path)].append(path)
+            place = self._place(path)
+            groups[place, names[place].photo_stem(path)].append(path)
         for (place, _), group in groups.items():
-            category = place[-1] if place else self.root.resolve().name
-            photos, masks = ([path for path in group if self._is_mask(path) == side] for side in (False, True))
-            if not masks and sorted(path.suffix.lower() for path in photos) in ([".jpg", ".png"], [".jpeg", ".png"]):
+            category, named = place[-1] if place else self.root.resolve().name, names[place]
+            photos, masks = ([path for path in group if self._is_mask(path, named) == side] for side in (False, True))
+            if not masks and sorted(path.suffix.lower() for path in photos) in PHOTO_AND_MASK:
                 photos, masks = ([path] for path in sorted(photos, key=lambda path: path.suffix.lower()))
-            if len(masks) > 1 and photos:
-                raise InputError(f"{photos[0]}: several masks match it ({', '.join(path.name for path in masks)})")
+            if len(plain := [path.name for path in masks if not named.is_numbered(path)]) > 1 and photos:
+                raise InputError(f"{photos[0]}: several masks match it ({', '.join(plain)})")
+            shapes = [{"file": self._relative(mask)} for mask in masks if photos]
             for path in photos or masks:  # face_mask.png alone is an object
-                shape = {"file": self._relative(masks[0])} if photos and masks else {"alpha": None}
-                yield path, [Label(shape, category)]
-
-
-def bare_name(path: Path) -> str:
-    """What a photo's name and its mask's have in common."""
-    stem = path.stem.lower()
-    return next((stem.removesuffix(ending) for ending in MASK_ENDINGS if stem.endswith(ending)), stem)
+                yield path, [Label(shape, category) for shape in shapes] or [Label({"alpha": None}, category)]
 
 
 def decode(runs: dict[str, Any]) -> np.ndarray:

@@ -10,10 +10,10 @@ import cv2
 import numpy as np
 
 from fastfill.data.datasets import SUFFIXES
-from fastfill.data.holes import MASK_SUFFIXES, hole_in
-from fastfill.data.photos import FORMATS, read_photo
+from fastfill.data.holes import MASK_FORMATS, MASK_SUFFIXES, hole_in
+from fastfill.data.mask_names import MaskNames
+from fastfill.data.photos import read_photo
 from fastfill.errors import InputError
-from fastfill.paste.photos import MASK_ENDINGS, bare_name
 
 MAX_MEGAPIXELS = 20  # the frames of the median are in memory together
 STATIC, SHADOW, OUTSIDE, UNKNOWN, MOVING = CDNET = (0, 50, 85, 170, 255)
@@ -26,7 +26,9 @@ class Footage:
     def __init__(self, path: Path) -> None:
         path.stat()
         self.path = path / "input" if (path / "input").is_dir() else path  # as CDnet keeps them
-        self.files = [file for file in _listing(self.path, SUFFIXES) if not _is_mask(file)] if path.is_dir() else []
+        pictures = _listing(self.path, SUFFIXES) if path.is_dir() else []
+        self.names = MaskNames(pictures)
+        self.files = [file for file in pictures if not self.names.is_mask(file)]
         if path.is_dir() and not self.files:
             raise InputError(f"{self.path} holds no pictures; give a folder of frames, or a video file")
         self.count = len(self.files) or self._count_packets()
@@ -72,12 +74,13 @@ class Footage:
 
 def pair_masks(footage: Footage, folder: Path) -> dict[int, Path]:
     """The mask of each frame that has one: by name or else by its last number, and for a video in order."""
-    masks = [path for path in _listing(folder, MASK_SUFFIXES) if _is_mask(path) or not folder.samefile(footage.path)]
+    shared = folder.samefile(footage.path)
+    masks = [path for path in _listing(folder, MASK_SUFFIXES) if footage.names.is_mask(path) or not shared]
     if not footage.files:
         if len(masks) != footage.count:
             raise InputError(f"a video needs a mask for each of its {footage.count} frames; {folder} has {len(masks)}")
         return dict(enumerate(masks))
-    for key in (bare_name, lambda path: _natural(path)[-2:-1]):
+    for key in (footage.names.photo_stem, lambda path: _natural(path)[-2:-1]):
         groups: dict[object, tuple[list[int], list[Path]]] = defaultdict(lambda: ([], []))
         for index, frame in enumerate(footage.files):
             groups[key(frame)][0].append(index)
@@ -95,7 +98,7 @@ def pair_masks(footage: Footage, folder: Path) -> dict[int, Path]:
 
 def read_foreground(path: Path, shape: tuple[int, ...]) -> np.ndarray:
     """Bool [H, W]: what is `MOVING` if the file holds CDnet's labels, and otherwise what is white, as in any mask."""
-    mask = read_photo(path, (*FORMATS, "PPM"))
+    mask = read_photo(path, MASK_FORMATS)
     check_shape(path, mask.pixels.shape, shape)
     grey = mask.colour[..., :1]
     if (mask.colour == grey).all() and np.isin(grey, CDNET).all() and np.isin(grey, (SHADOW, OUTSIDE, UNKNOWN)).any():
@@ -112,17 +115,13 @@ def check_shape(path: Path | None, found: tuple[int, ...], shape: tuple[int, ...
 
 
 def read_frame(path: Path) -> np.ndarray:
-    photo = read_photo(path, (*FORMATS, "PPM", "AVIF")).eight_bit()
+    photo = read_photo(path, MASK_FORMATS).eight_bit()
     return photo.pixels if photo.mode == "RGB" else np.asarray(photo.to_pil().convert("RGB"))
 
 
 def _listing(folder: Path, suffixes: Collection[str]) -> list[Path]:
     visible = (path for path in folder.iterdir() if not path.name.startswith(".") and not path.is_dir())
     return sorted((path for path in visible if path.suffix.lower() in suffixes), key=lambda p: (_natural(p), p.name))
-
-
-def _is_mask(path: Path) -> bool:
-    return path.stem.lower().endswith(MASK_ENDINGS)
 
 
 def _natural(path: Path) -> tuple[str | int, ...]:

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from pycocotools import mask as coder
 
-from fastfill.data.encoding import write_photo
+from fastfill.data.encoding import encode, write_encoded
 from fastfill.data.photos import SUFFIXES, Photo
-from fastfill.files import atomic
+from fastfill.files import atomic, sweep
 from fastfill.paste.description import Description
 from fastfill.paste.preview import COLUMNS, SCENES, preview
 from fastfill.paste.static_camera import Camera
@@ -20,9 +20,12 @@ from fastfill.paste.static_scenes import Frame
 class StaticOutput:
     """Frames count from 1. Each is done once both of its files exist, since they are written whole or not at all."""
 
-    def __init__(self, path: Path, count: int, suffix: str) -> None:
+    def __init__(self, path: Path, count: int, suffix: str, overwrite: bool = False) -> None:
         self.path, self.count, self.suffix = path, count, suffix
         self.description, self.scene = Description(path, "paste-static"), path / "scene"
+        self._extras = self.description.protect(
+            ("background.png", "ROI.bmp", "temporalROI.txt", "preview.jpg"), overwrite
+        )
 
     def files(self, number: int) -> tuple[Path, Path]:
         return self.path / "input" / f"in{number:06d}{self.suffix}", self.path / "groundtruth" / f"gt{number:06d}.png"
@@ -33,30 +36,35 @@ class StaticOutput:
     def claim(self, settings: dict[str, Any], fingerprints: dict[str, str | None]) -> None:
         """Save what decides the frames. It must be what decided those that are there already."""
         numbers = [int(path.stem[2:]) for path in self.files(0)[0].parent.glob("in*") if path.stem[2:].isdecimal()]
-        self.description.claim(settings, fingerprints, bool(numbers), max(numbers, default=0) > self.count)
+        begun = bool(numbers) or any(self.path.glob("*/*.safetensors"))  # a model that is tuned on this footage
+        self.description.claim(settings, fingerprints, begun, max(numbers, default=0) > self.count)
 
     def write(self, frame: Frame) -> None:
         for path, pixels in zip(self.files(frame.number), (frame.image, frame.labels), strict=True):
-            _write_picture(path, pixels)
+            write_encoded(_encoded(path, pixels), path)
 
     def finish(self, background: np.ndarray) -> None:
         """The files that CDnet's tools expect, and a sheet of frames above their labels."""
-        _write_picture(self.path / "background.png", background)
-        _write_picture(self.path / "ROI.bmp", np.full(background.shape[:2], 255, np.uint8))
-        _write_text(self.path / "temporalROI.txt", f"1 {self.count}\n")
+        self._extras.write(self.path / "temporalROI.txt", b"1 %d\n" % self.count)
         numbers = [1 + n % self.count for n in range(SCENES // 2)]
         rows = (numbers[start : start + COLUMNS] for start in range(0, min(len(numbers), self.count), COLUMNS))
         shown = [self.files(number)[kind] for row in rows for kind in (0, 1) for number in row]
-        _write_picture(self.path / "preview.jpg", preview([(path, {"annotations": []}) for path in shown], {}))
-        for leftover in self.path.glob("*/.*.partial"):
-            leftover.unlink(missing_ok=True)
+        pictures = {
+            "background.png": background,
+            "ROI.bmp": np.full(background.shape[:2], 255, np.uint8),
+            "preview.jpg": preview([(path, {"annotations": []}) for path in shown], {}),
+        }
+        for name, pixels in pictures.items():
+            self._extras.write(self.path / name, _encoded(self.path / name, pixels))
+        for folder in (*(file.parent for file in self.files(0)), self.scene, self.scene / "images"):
+            sweep(folder)
 
     def write_scene(self, footage: Footage, camera: Camera) -> None:
         """The real frames with their objects' masks, as a COCO dataset that trains the scene's own inpainter."""
         images, labels = [], []
         for index, frame in footage.read(list(camera.objects)):
             name, (height, width) = f"{index:06d}{self.suffix}", frame.shape[:2]
-            _write_picture(self.scene / "images" / name, frame)
+            write_encoded(_encoded(Path(name), frame), self.scene / "images" / name)
             images.append({"id": index, "file_name": name, "height": height, "width": width})
             for patch in camera.objects[index]:
                 mask = np.zeros((height, width), np.uint8, order="F")
@@ -69,14 +77,10 @@ class StaticOutput:
             "annotations": [{"id": key, **label} for key, label in enumerate(labels, 1)],
             "categories": [{"id": 1, "name": "moving"}],
         }
-        _write_text(self.scene / "instances.json", json.dumps(content))
+        with atomic(self.scene / "instances.json") as scratch:
+            scratch.write_text(json.dumps(content))
 
 
-def _write_picture(path: Path, pixels: np.ndarray) -> None:
+def _encoded(path: Path, pixels: np.ndarray) -> bytes:
     kind = SUFFIXES[path.suffix]
-    write_photo(Photo(np.atleast_3d(pixels), "RGB" if pixels.ndim == 3 else "L", format=kind), path, kind)
-
-
-def _write_text(path: Path, text: str) -> None:
-    with atomic(path) as scratch:
-        scratch.write_text(text)
+    return encode(Photo(np.atleast_3d(pixels), "RGB" if pixels.ndim == 3 else "L", format=kind), kind)

@@ -2,6 +2,8 @@
 
 import json
 import math
+import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -11,7 +13,7 @@ import numpy as np
 from torch import nn
 
 from fastfill.errors import InputError, require
-from fastfill.files import atomic
+from fastfill.files import append, atomic, naming, sweep
 from fastfill.inpaint import MODEL_FILE
 from fastfill.models.file import save_model
 from fastfill.train.checkpoint import Record, read_record
@@ -19,13 +21,20 @@ from fastfill.train.config import ADJUSTABLE
 from fastfill.train.settings import differences
 
 CHECKPOINT_FILE = "checkpoint.safetensors"
+# What a new run's folder may hold already: hidden files, settings, and the logs of a shell or a scheduler.
+_BESIDE_A_RUN = re.compile(r"\..*|lost\+found|.*\.(toml|log|out|err|[oe]\d+)|(.*[_.-])?(log|stdout|stderr)(\.txt)?")
 
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path, self.checkpoint, self.model = path, path / CHECKPOINT_FILE, path / MODEL_FILE
         self.best, self.log, self.settings = path / "best.safetensors", path / "log.jsonl", path / "fastfill-run.json"
+        self.board = path / "tensorboard"
         self._board: Any = None
+        if path.exists() and not self.settings.exists() and not self.checkpoint.exists():
+            for entry in path.iterdir():
+                if not _BESIDE_A_RUN.fullmatch(entry.name) and not _is_redirect(entry):
+                    raise InputError(f"{path} holds {entry.name}, and is not a run's folder; train into another folder")
 
     def record(self) -> Record | None:
         """What the checkpoint says, or None if there is no training to resume."""
@@ -65,15 +74,16 @@ class RunFolder:
         require("tensorboard", "train")
         from torch.utils.tensorboard import SummaryWriter
 
-        for leftover in (*self.path.glob(".*.partial"), *self.path.glob("samples/.*.partial")):
-            leftover.unlink()
+        for folder in (self.path, self.samples(0).parent):
+            sweep(folder)
         with atomic(self.settings) as scratch:
             scratch.write_text(json.dumps(record.settings, indent=2) + "\n")
         kept = record.images or -1
         if self.log.exists():
             with self.log.open("rb+") as log:
                 log.truncate(sum(len(line) for line in log if _logged_by(line, kept)))
-        self._board = SummaryWriter(str(self.path / "tensorboard"), purge_step=kept + 1)
+        with naming(self.board):
+            self._board = SummaryWriter(str(self.board), purge_step=kept + 1)
         try:
             yield
         finally:
@@ -83,23 +93,31 @@ class RunFolder:
     def write(self, images: int, values: dict[str, float], **notes: str) -> None:
         """Log a line. JSON has no NaN, so a value that is not finite is null."""
         finite = {name: value if math.isfinite(value) else None for name, value in values.items()}
-        with self.log.open("a") as log:
-            log.write(json.dumps({"images": images, **finite, **notes}) + "\n")
-        for name, value in values.items():
-            self._board.add_scalar(name, value, images)
+        append(self.log, json.dumps({"images": images, **finite, **notes}).encode() + b"\n")
+        with naming(self.board):
+            for name, value in values.items():
+                self._board.add_scalar(name, value, images)
 
     def samples(self, images: int) -> Path:
         return self.path / "samples" / f"{images:09d}.jpg"
 
     def show(self, images: int, grid: np.ndarray) -> None:
-        self._board.add_image("samples", grid, images, dataformats="HWC")
-        self._board.flush()
+        with naming(self.board):
+            self._board.add_image("samples", grid, images, dataformats="HWC")
+            self._board.flush()
 
     def publish(self, generator: nn.Module, record: Record) -> None:
         """Write the models that follow from the checkpoint."""
         save_model(generator, self.model)
         if record.best_images == record.images:
             save_model(generator, self.best)
+
+
+def _is_redirect(path: Path) -> bool:
+    """Whether this process's stdout or stderr goes to `path`."""
+    with suppress(OSError):
+        return any(os.path.samestat(path.stat(), os.fstat(descriptor)) for descriptor in (1, 2))
+    return False
 
 
 def _logged_by(line: bytes, images: int) -> bool:
