@@ -48,7 +48,7 @@ def encode_heic(pixels: np.ndarray, mode: str, cicp: bytes | None, options: dict
 
 def encode_avif(image: Image.Image, cicp: bytes | None, options: dict[str, Any]) -> bytes:
     file = io.BytesIO()
-    image.save(file, "AVIF", speed=8, **options)
+    image.save(file, "AVIF", speed=8, subsampling="4:0:0" if image.mode == "L" else "4:4:4", **options)
     if cicp is None:
         return file.getvalue()
     return _NCLX.sub(lambda _: bytes([0, cicp[0], 0, cicp[1]]), file.getvalue(), 1)  # Pillow always tags it as sRGB

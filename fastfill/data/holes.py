@@ -15,11 +15,6 @@ MASK_FORMATS = (*FORMATS, "PPM")
 MASK_SUFFIXES = (*SUFFIXES, ".pbm", ".pgm", ".ppm")
 
 
-def name_endings(role: str) -> tuple[str, ...]:
-    """What a photo's name may gain in that of its "mask" or "guide"."""
-    return tuple(f"{mark}{role}" for mark in "_-.")
-
-
 def read_hole(path: str | os.PathLike[str], invert: bool = False, grow: int = 0) -> np.ndarray:
     """The hole in a mask file, as bool [H, W]."""
     with Path(path).open("rb") as file:

@@ -19,6 +19,7 @@ import numpy as np
 from PIL import JpegImagePlugin
 
 from fastfill.data.orientation import Orientation
+from fastfill.files import naming
 
 SOF0, SOF1, DHT, SOS, DQT, APP0, APP14 = 0xC0, 0xC1, 0xC4, 0xDA, 0xDB, 0xE0, 0xEE
 START, END = b"\xff\xd8", b"\xff\xd9"
@@ -174,7 +175,7 @@ def _changed(pixels: np.ndarray, before: np.ndarray) -> np.ndarray:
 
 def _any_in_cells(flags: np.ndarray, height: int, width: int) -> np.ndarray:
     flags = np.pad(flags, [(0, -flags.shape[0] % height), (0, -flags.shape[1] % width)])
-    return flags.reshape(-1, height, flags.shape[1]).any(1).reshape(len(flags) // height, -1, width).any(2)
+    return flags.reshape(-1, height, flags.shape[1]).max(1).reshape(len(flags) // height, -1, width).max(2)
 
 
 def _segment(marker: int, payload: bytes) -> bytes:
@@ -201,7 +202,7 @@ def _jpeglib() -> ModuleType:
 
 def _read_coefficients(data: bytes) -> list[np.ndarray]:
     """Each component's quantised blocks, or an empty list for a kind of JPEG that jpeglib cannot read."""
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, naming(tempfile.gettempdir()):
         # Without the metadata, which jpeglib would keep in a global buffer that all threads share.
         kept = (segment for marker, segment in _segments(data) if marker < APP0)
         (path := Path(folder, "source.jpg")).write_bytes(b"".join([START, *kept, END]))
@@ -220,7 +221,7 @@ def _scans(components: Sequence[Component], planes: Sequence[np.ndarray], shape:
         jpeg.samp_factor = [each.sampling for each in components] if interleaved else [(1, 1)]
         if interleaved:
             jpeg.height, jpeg.width = shape
-        with tempfile.TemporaryDirectory() as folder:
+        with tempfile.TemporaryDirectory() as folder, naming(tempfile.gettempdir()):
             jpeg.write_dct(path := Path(folder, "scan.jpg"), flags=["+OPTIMIZE_CODING"])
             coded = path.read_bytes()
         for marker, segment in _segments(coded):

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 import threading
 import time
 from collections import defaultdict
@@ -15,6 +16,8 @@ MALFORMED = (KeyError, TypeError, AttributeError, IndexError)
 SETTLED = 2  # seconds; until then a file may change again within one tick of its file system's clock
 
 _opening = threading.Lock()
+if hasattr(os, "register_at_fork"):  # or a child could inherit it held
+    os.register_at_fork(before=_opening.acquire, after_in_parent=_opening.release, after_in_child=_opening.release)
 
 
 def read_labels(path: Path, picture: Path) -> Any:

@@ -44,7 +44,7 @@ def _is_class_map(level: np.ndarray) -> bool:
         thin_line = ((own - before) * (own - after) > 0) & (np.minimum(abs(own - before), abs(own - after)) > peak / 8)
         # JPEG at its best quality leaves only a few specks, a level or two below white.
         speck = (before == after) & (before == peak) & (before - own <= peak / 100)
-        edges, soft = edges + len(steps), soft + np.count_nonzero(~thin_line) + 4 * np.count_nonzero(speck)
+        edges, soft = edges + len(steps), soft + int((~thin_line).sum() + 4 * speck.sum())
         highest = max(highest, abs(steps).max(initial=0))
     return soft <= MOST_SOFT * edges and highest >= (peak - level.min()) / 2
 

@@ -1,13 +1,12 @@
 """Filling holes in photos."""
 
-import copyreg
 import os
 from pathlib import Path
 
 import torch
 
 from fastfill.errors import InputError, require
-from fastfill.inpaint.engines import EngineRuntime, open_engine
+from fastfill.inpaint.engines import open_engine
 from fastfill.inpaint.inpainter import Inpainter
 from fastfill.inpaint.runtime import Runtime, TorchRuntime
 from fastfill.inpaint.sessions import open_onnx
@@ -19,9 +18,6 @@ __all__ = ["Inpainter", "Runtime", "create", "load"]
 
 MODEL_FILE = "model.safetensors"  # in a training run's folder, and in a hub repository
 _EXPORTS = {".onnx": open_onnx, ".engine": open_engine}
-
-# A copy of an engine is loaded anew from its plan.
-copyreg.pickle(EngineRuntime, lambda own: (EngineRuntime, (own.path, bytes(own._engine.serialize()), own._device)))
 
 
 def load(model: str | os.PathLike[str] | None = None, device: str | torch.device | None = None) -> Inpainter:

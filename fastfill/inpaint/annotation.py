@@ -17,7 +17,6 @@ from PIL import ExifTags, Image
 from fastfill.data.categories import CLASS_OF_ID, IDS, NAMES, THINGS, class_of, is_thing, name_of
 from fastfill.data.datasets import UNREADABLE, Dataset, read_pixels
 from fastfill.data.encoding import encode
-from fastfill.data.heif import encode_avif
 from fastfill.data.layouts import Panoptic, id_colours
 from fastfill.data.metadata import read_exif
 from fastfill.data.photos import SUFFIXES, Photo, read_photo
@@ -313,9 +312,6 @@ def _converted(path: Path) -> bytes | None:
         if read_exif(stored).get(ExifTags.Base.Orientation) not in range(2, 9):
             return None
     photo = read_photo(path)
-    if photo.format == "AVIF":  # with full chroma, so that turning it blurs no outline
-        kept = {key: photo.info[key] for key in photo.info.keys() & {"icc_profile", "exif", "xmp"}}
-        return encode_avif(photo.to_pil(), photo.info.get("cicp"), {"quality": 95, "subsampling": "4:4:4", **kept})
     return encode(photo, photo.format or "PNG")
 
 

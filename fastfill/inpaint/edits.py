@@ -71,9 +71,9 @@ class Edit:
         """The edited photo, of the kind that was given. Another seed gives another variant under the same layout."""
         return self.restore(self.editor.model.fill_photo(self.photo, self.hole, self.guide, seed, self.solid)[0])
 
-    def save_layout(self, path: str | os.PathLike[str]) -> None:
+    def save_layout(self, path: str | os.PathLike[str], overwrite: bool = False) -> None:
         """Write the layout as a COCO panoptic PNG with its JSON beside it, which `read_guide` opens."""
-        write_layout(self.layout, path)
+        write_layout(self.layout, path, overwrite)
 
 
 @dataclass(frozen=True, eq=False)

@@ -65,6 +65,10 @@ class EngineRuntime(ExportedRuntime):
         self._graph: Recording | None = None
         self._can_record = not self._trt.rtx
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy is loaded anew from the plan."""
+        return EngineRuntime, (self.path, bytes(self._engine.serialize()), self._device)
+
     def _create_context(self) -> Any:
         settings = []
         if self._trt.rtx:

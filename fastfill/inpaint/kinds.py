@@ -30,7 +30,7 @@ def as_hole(mask: Any, image_shape: tuple[int, ...] = ()) -> np.ndarray:
     if array.dtype.kind not in "buif" or not 0 <= array.min(initial=0) <= array.max(initial=0) < np.inf:
         raise InputError("the mask must hold finite numbers that are not negative, with 0 for what to keep")
     if array.dtype == bool:
-        return array.any(2)
+        return array.max(2, initial=False)
     if _is_picture(array := np.atleast_3d(array)):
         return hole_in(Photo(array, MODES[array.shape[2]]))
     hole = np.zeros(array.shape[:2], bool)
@@ -41,7 +41,7 @@ def as_hole(mask: Any, image_shape: tuple[int, ...] = ()) -> np.ndarray:
 
 def _stacked_first(shape: tuple[int, ...], image_shape: tuple[int, ...]) -> bool:
     """Whether a mask of three axes is N x H x W, and not H x W x N."""
-    first, last = (sides in pairwise(image_shape) for sides in (shape[1:], shape[:2]))
+    first, last = (sides in list(pairwise(image_shape)) for sides in (shape[1:], shape[:2]))
     return first if first != last else shape[0] == 1 or (shape[2] > 4 and shape[0] <= shape[2])
 
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -42,6 +43,8 @@ except ImportError as error:
     cpu = None
     _NO_EXTENSION = (
         f"the native kernels are missing ({why_missing('_cpu', error)}); install a C++17 compiler and {REINSTALL}"
+        if sys.platform != "win32"
+        else "the native kernels are not built on Windows"
     )
 
 # Process-wide rather than per thread, because autograd runs backward passes on threads of its own.
