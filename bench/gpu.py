@@ -22,7 +22,7 @@ from typing import Any
 
 import torch
 
-from fastfill.files import atomic
+from fastfill.io.files import atomic
 from fastfill.ops import backend
 from fastfill.ops.gpu.card import Findings
 

@@ -21,10 +21,10 @@ import torch
 from PIL import Image
 
 from fastfill.data.datasets import Dataset
-from fastfill.data.guides import KINDS
 from fastfill.data.loader import batches
 from fastfill.data.plan import MASK_KINDS, DataConfig
 from fastfill.data.samples import Reader
+from fastfill.io.guides import KINDS
 
 MASKS = {kind: 1.0 for kind in MASK_KINDS if kind != "folder"}
 

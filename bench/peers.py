@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fastfill import ops
-from fastfill.deploy.graph import placeholders, to_model
+from fastfill.deploy.onnx import placeholders, to_model
 
 
 def export(module: nn.Module, inputs: Sequence[Tensor]) -> bytes:

@@ -15,7 +15,7 @@ import psutil
 from report_log import Row, read
 
 from fastfill import __version__
-from fastfill.files import atomic
+from fastfill.io.files import atomic
 
 PACKAGES = ("torch", "onnxruntime", "openvino", "numpy", "pillow", "opencv-python-headless", "transformers")
 RUNNERS = ("fastfill", "eager", "eager NCHW", "torch.compile", "ONNX Runtime", "OpenVINO", "bare oneDNN")

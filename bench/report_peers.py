@@ -14,7 +14,7 @@ from report_log import Log, Row, apart, cause, megabytes, race, reset_peak
 from workloads import COMPILE, ONNX_RUNTIME, Problem, Work
 
 from fastfill import _cpu
-from fastfill.inpaint.tapes import RECORDED_PASS
+from fastfill.runtime.cpu_replay import RECORDED_PASS
 
 MATRIX = 1024  # the side of the matrix product that gives the arithmetic ceiling
 

@@ -197,7 +197,7 @@ def network_alone(masks: list[Path]) -> list[list[float]]:
     """The seconds of each pass that each mask takes, on random pixels under the pass's part of the hole."""
     import torch
 
-    from fastfill.inpaint.passes import plan
+    from fastfill.inpaint.crops import plan
 
     runtime, times = _runtime(), []
     for path in masks:

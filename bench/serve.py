@@ -27,8 +27,8 @@ import psutil
 from PIL import Image
 
 import fastfill
-from fastfill.data.encoding import encode
-from fastfill.data.photos import decode_photo
+from fastfill.io.encoding import encode
+from fastfill.io.images import decode_photo
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "photo.jpg"
 CASES = 50  # different requests in a soak; neighbours in the queue never have the same answer

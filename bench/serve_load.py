@@ -21,7 +21,7 @@ import psutil
 from PIL import Image
 from serve import Files, case, saved, server
 
-from fastfill.data.categories import IDS
+from fastfill.io.categories import IDS
 
 LONGEST_WAIT = 60  # seconds, for a small request or for the server to stop
 

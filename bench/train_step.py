@@ -20,9 +20,9 @@ import transformers
 
 from fastfill import ops
 from fastfill.data.datasets import Dataset
-from fastfill.train.adversarial import AdversarialTrainer
 from fastfill.train.cluster import Cluster, join
 from fastfill.train.config import PRESETS, TrainConfig
+from fastfill.train.gan.step import AdversarialTrainer
 from fastfill.train.replay import REHEARSALS
 from fastfill.train.settings import configure
 

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from fastfill import create, ops
-from fastfill.inpaint.runtime import TorchRuntime
 from fastfill.models.config import GENERATORS
+from fastfill.runtime.pytorch import TorchRuntime
 
 COMPILE, ONNX_RUNTIME, OPENVINO = "torch.compile", "ONNX Runtime", "OpenVINO"
 PYTORCH = ("eager", "fastfill", "eager NCHW", COMPILE)  # the first gives the result that the others must match

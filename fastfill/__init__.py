@@ -7,21 +7,21 @@ from fastfill.errors import InputError
 
 if TYPE_CHECKING:
     from fastfill import ops
-    from fastfill.data.guide_files import read_guide
-    from fastfill.data.guides import Guide
     from fastfill.inpaint import Inpainter, create, load
     from fastfill.inpaint.editor import Editor
+    from fastfill.io.guide_files import read_guide
+    from fastfill.io.guides import Guide
 
 __version__ = "0.3.0"
 __all__ = ["Editor", "Guide", "Inpainter", "InputError", "create", "load", "ops", "read_guide"]
 
 _HOMES = {
     "Editor": "inpaint.editor",
-    "Guide": "data.guides",
+    "Guide": "io.guides",
     "Inpainter": "inpaint",
     "create": "inpaint",
     "load": "inpaint",
-    "read_guide": "data.guide_files",
+    "read_guide": "io.guide_files",
 }
 
 

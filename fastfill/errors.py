@@ -7,7 +7,10 @@ from types import ModuleType
 
 
 class InputError(ValueError):
-    """Something that the user gave, or must install, is wrong. The message names the cause in one line."""
+    """Something that the user gave, or must install, is wrong. The message names the cause in one line.
+
+    It names a setting in backticks, as Python spells it. The command line shows that as its option.
+    """
 
 
 def require(module: str, extra: str) -> ModuleType:

@@ -24,16 +24,24 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("device", _cpu.instruction_sets() + ["cuda"] * torch.cuda.is_available(), indirect=True)
 
 
+class Said(str):
+    """What a command printed on stderr. `out` is its stdout."""
+
+    out = ""
+
+
 @pytest.fixture
 def cli(monkeypatch, capsys):
-    """Runs a command line in this process, checks its exit status, and returns what it said."""
+    """Runs a command line, and any further arguments as they are, in this process, and checks its exit status."""
 
-    def run(line, status=0):
-        monkeypatch.setattr(sys, "argv", ["fastfill", *line.split()])
+    def run(line, *arguments, status=0):
+        monkeypatch.setattr(sys, "argv", ["fastfill", *line.split(), *map(str, arguments)])
         with pytest.raises(SystemExit) as stop:
             main()
-        said = capsys.readouterr().err
-        assert stop.value.code == status, said
+        printed = capsys.readouterr()
+        assert stop.value.code == status, printed.err
+        said = Said(printed.err)
+        said.out = printed.out
         return said
 
     return run

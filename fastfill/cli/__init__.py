@@ -18,7 +18,7 @@ from fastfill.cli.serve import serve
 from fastfill.cli.startup import own_pixel_limit
 from fastfill.cli.train import train
 from fastfill.errors import InputError
-from fastfill.files import clean_termination
+from fastfill.io.files import clean_termination
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(fill)

@@ -1,16 +1,21 @@
 """What the commands say to the user. It goes to stderr, which leaves stdout to results."""
 
 import os
+import re
 import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from fastfill.files import naming
+from fastfill.io.files import naming
+from fastfill.progress import Callback, Event
+
+LOG_SECONDS = 30  # the longest silence of a task, where there is no terminal for its bar
 
 
 def say(message: str) -> None:
-    """Print a line as it is: no markup, no wrapping. A live progress bar moves down to make room."""
-    print(message, file=sys.stderr)
+    """Print a line, with no markup or wrapping. A setting that the library names as `a_b` is spelt --a-b."""
+    print(re.sub(r"(?<![^\s(])`([a-z_]+)`", lambda name: "--" + name[1].replace("_", "-"), message), file=sys.stderr)
 
 
 def show(result: str) -> None:
@@ -36,6 +41,39 @@ def hush_transformers() -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     if not sys.stderr.isatty():  # in a terminal, a download is worth its bar
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+
+
+@contextmanager
+def reporting() -> Iterator[Callback]:
+    """Yield a job's `progress` callback. A task gets a bar in a terminal, and in a log a line for each tenth."""
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn, TimeRemainingColumn
+
+    console, tasks, logged = Console(stderr=True), dict[str, TaskID](), dict[str, tuple[int, float]]()
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn(), TimeRemainingColumn()
+    bar = Progress(*columns, TextColumn("{task.fields[status]}", markup=False), console=console, transient=True)
+
+    def report(event: Event) -> None:
+        if not event.task:
+            say(event.message)
+        elif console.is_terminal:
+            bar.start()
+            if event.task not in tasks:
+                tasks[event.task] = bar.add_task(event.task, status="")
+            bar.update(tasks[event.task], completed=event.done, total=event.total, status=event.message)
+        else:
+            tenth, now = int(10 * event.done / (event.total or 1)), time.monotonic()
+            last, then = logged.setdefault(event.task, (tenth, now))
+            if tenth > last or now - then > LOG_SECONDS:
+                logged[event.task] = tenth, now
+                count = f"{event.done:,}/{event.total:,}" if isinstance(event.done, int) else f"{tenth}0%"
+                say(f"{event.task} {count} {event.message}".rstrip())
+
+    try:
+        yield report
+    finally:
+        if tasks:
+            bar.stop()
 
 
 @contextmanager

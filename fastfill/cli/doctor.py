@@ -65,7 +65,7 @@ def _onnx_runtime() -> str:
 def _tensorrt() -> str:
     import torch
 
-    from fastfill.inpaint.plans import find_tensorrt
+    from fastfill.runtime.tensorrt.library import find_tensorrt
 
     try:
         trt = find_tensorrt()

@@ -142,7 +142,7 @@ def replace(
 ) -> None:
     """Redraw instances in their own outlines."""
     from fastfill.cli.editing import Run
-    from fastfill.data.categories import class_of
+    from fastfill.io.categories import class_of
 
     if to is not None:
         class_of(to)  # a wrong name is refused without the wait for the models

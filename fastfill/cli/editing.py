@@ -14,16 +14,16 @@ from fastfill.cli.console import hush_transformers
 from fastfill.cli.edit import Chosen, Common
 from fastfill.cli.jobs import check_outputs
 from fastfill.cli.startup import loading
-from fastfill.data.categories import class_of
-from fastfill.data.encoding import check_writable, encode, format_of, write_photo
-from fastfill.data.guide_files import find_labels, layout_files, read_guide, write_layout
-from fastfill.data.holes import read_hole
-from fastfill.data.photos import Photo, read_photo
 from fastfill.errors import InputError
-from fastfill.outputs import Outputs
+from fastfill.io.categories import class_of
+from fastfill.io.encoding import check_writable, encode, format_of, write_photo
+from fastfill.io.guide_files import find_labels, layout_files, read_guide, write_layout
+from fastfill.io.images import Photo, read_photo
+from fastfill.io.ledger import Outputs
+from fastfill.io.masks import read_hole
 
 if TYPE_CHECKING:
-    from fastfill.inpaint.edits import Edit, Scene
+    from fastfill.inpaint.editor.scene import Edit, Scene
 
 
 class Source:

@@ -51,10 +51,10 @@ def evaluate(
     with loading():
         from fastfill.data.datasets import Dataset
         from fastfill.inpaint import load
-        from fastfill.inpaint.runtime import choose_device
         from fastfill.metrics import HoleScores, cases
         from fastfill.metrics.evaluation import SetScores, Tally
         from fastfill.metrics.sheet import Sheet
+        from fastfill.runtime.devices import choose_device
 
     data = Dataset.open(dataset, photos)
     inputs = [fills, *(folder for source in data.sources for folder in (source.root, source.panoptic))]

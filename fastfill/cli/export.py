@@ -58,8 +58,8 @@ def export(
 
     require("onnx", "onnx")
     with loading():
-        from fastfill.deploy.building import BuildOptions
         from fastfill.deploy.export import export_model
+        from fastfill.runtime.tensorrt.builder import BuildOptions
 
     half, build = (
         None if precision is None else precision is Precision.fp16,

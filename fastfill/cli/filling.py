@@ -12,16 +12,16 @@ import numpy as np
 from fastfill.cli.console import describe, hush_transformers, progress, say
 from fastfill.cli.jobs import Job, Work
 from fastfill.cli.startup import loading
-from fastfill.data.encoding import check_writable, encode, write_encoded
-from fastfill.data.guide_files import read_guide, write_layout
-from fastfill.data.guides import Guide
-from fastfill.data.holes import check_hole, read_hole
-from fastfill.data.photos import Photo, read_photo
 from fastfill.errors import InputError
+from fastfill.io.encoding import check_writable, encode, write_encoded
+from fastfill.io.guide_files import read_guide, write_layout
+from fastfill.io.guides import Guide
+from fastfill.io.images import Photo, read_photo
+from fastfill.io.masks import check_hole, read_hole
 
 if TYPE_CHECKING:
-    from fastfill.inpaint.passes import Pass
-    from fastfill.inpaint.runtime import Runtime
+    from fastfill.inpaint.crops import Pass
+    from fastfill.runtime import Runtime
 
     Fill = Callable[[Photo, np.ndarray, Guide | None], tuple[Photo, list[Pass]]]
 
@@ -87,7 +87,7 @@ def fill_all(work: Work, settings: Settings, folder: bool) -> bool:
 
     first = None if folder else read(jobs[0])  # bad input is refused without the wait for PyTorch
     runtime, fill = _filler(settings)
-    from fastfill.inpaint.lanes import in_lanes
+    from fastfill.inpaint.threads import in_lanes
 
     together = len(jobs) > 1 and settings.auto is None
     outcomes = in_lanes(runtime, finish, jobs) if together else (finish(job) for job in jobs)
@@ -120,7 +120,7 @@ def _filler(settings: Settings) -> "tuple[Runtime, Fill]":
     if auto is None:
         return model.runtime, functools.partial(model.fill_photo, seed=settings.seed)
     from fastfill.inpaint.editor import Editor
-    from fastfill.inpaint.edits import layout_kind
+    from fastfill.inpaint.editor.scene import layout_kind
 
     editor = Editor(model, segmenter=auto.segmenter, first_model=auto.first_model, device=settings.device)
     _ = layout_kind(model), editor.first_model, editor.segmenter

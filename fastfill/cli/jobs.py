@@ -6,13 +6,13 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
-from fastfill.data.encoding import format_of
-from fastfill.data.guide_files import layout_files
-from fastfill.data.holes import MASK_SUFFIXES
-from fastfill.data.mask_names import MaskNames, has_ending, stem_without
-from fastfill.data.photos import SUFFIXES
 from fastfill.errors import InputError
-from fastfill.outputs import Outputs
+from fastfill.io.encoding import format_of
+from fastfill.io.guide_files import layout_files
+from fastfill.io.images import SUFFIXES
+from fastfill.io.ledger import Outputs
+from fastfill.io.mask_names import MaskNames, has_ending, stem_without
+from fastfill.io.masks import MASK_SUFFIXES
 
 UNREAD_SUFFIXES = (".jxl", ".jp2", ".dng")  # photos, so they are named and not passed over
 

@@ -17,8 +17,8 @@ from fastfill.paste.config import BLENDS, PasteConfig
 
 if TYPE_CHECKING:
     from fastfill.paste.seams import SeamFiller
-    from fastfill.paste.static_camera import Camera
-    from fastfill.paste.static_output import StaticOutput
+    from fastfill.paste.static.camera import Camera
+    from fastfill.paste.static.output import StaticOutput
 
 BATCH = 8  # frames
 
@@ -61,15 +61,15 @@ def paste_static(
     for name, level in (("OPENCV_LOG_LEVEL", "ERROR"), ("OPENCV_FFMPEG_LOGLEVEL", "-8")):
         os.environ.setdefault(name, level)  # or a bad video gets their lines beside ours
 
-    from fastfill.paste.static_footage import Footage, pair_masks
+    from fastfill.paste.static.footage import Footage, pair_masks
 
     source = Footage(Path(footage))
     pairs = None if masks is None else pair_masks(source, Path(masks))
 
     from fastfill.cli.pasting import model_fingerprint
     from fastfill.paste.seams import SeamFiller
-    from fastfill.paste.static_camera import watch
-    from fastfill.paste.static_output import StaticOutput
+    from fastfill.paste.static.camera import watch
+    from fastfill.paste.static.output import StaticOutput
 
     output = StaticOutput(out, count, f".{image_format.value}", overwrite)
     inpaints = blend == "inpaint" and not scene_only
@@ -98,7 +98,7 @@ def _paste(camera: "Camera", config: PasteConfig, filler: "SeamFiller | None", o
     from concurrent.futures import ThreadPoolExecutor
 
     from fastfill.cli.console import progress
-    from fastfill.paste.static_scenes import render
+    from fastfill.paste.static.frames import render
 
     todo, skipped = output.missing(), 0
     if len(todo) < output.count:

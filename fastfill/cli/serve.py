@@ -42,7 +42,7 @@ def serve(
         from fastfill.deploy.server.app import create_app, reserve, run
         from fastfill.deploy.server.workers import apart
         from fastfill.inpaint.editor import Editor
-        from fastfill.inpaint.runtime import choose_device
+        from fastfill.runtime.devices import choose_device
 
     with reserve(host, port) as bound:
         address, port = bound.getsockname()[:2]

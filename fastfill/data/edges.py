@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastfill.data.masks import grow
+from fastfill.data.random_masks import grow
 
 _BLUR = (1, 2, 7, 17, 31, 45, 50, 45, 31, 17, 7, 2, 1)  # a Gaussian of sigma 2, summing to 256
 _WHITE = 255 * 16  # after blurring

@@ -15,12 +15,12 @@ from torch import Tensor
 from fastfill.data import dali
 from fastfill.data.datasets import Dataset
 from fastfill.data.edges import canny
-from fastfill.data.guides import NO_LINE, PLANES, mark_boundaries
-from fastfill.data.masks import Masks, pick_object, tight_boxes
 from fastfill.data.plan import DataConfig, choose, stream, uniforms
+from fastfill.data.random_masks import Masks, pick_object, tight_boxes
 from fastfill.data.samples import Reader, Samples
 from fastfill.data.workers import map_in_workers
 from fastfill.errors import InputError
+from fastfill.io.guides import NO_LINE, PLANES, mark_boundaries
 
 log = logging.getLogger(__name__)
 

@@ -7,8 +7,8 @@ from functools import lru_cache
 
 import numpy as np
 
-from fastfill.data.guides import KINDS as GUIDE_KINDS
 from fastfill.errors import InputError
+from fastfill.io.guides import KINDS as GUIDE_KINDS
 
 MASK_KINDS = ("comodgan", "object-shaped", "object-aware", "gap", "brush", "folder")
 LOADERS = ("auto", "dali", "torch")

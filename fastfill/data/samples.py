@@ -14,13 +14,13 @@ import torch.nn.functional as F
 from PIL import ExifTags, Image
 from torch import Tensor
 
-from fastfill.data.coco import Layout
 from fastfill.data.datasets import UNREADABLE, Dataset, read_reduced
-from fastfill.data.guides import nearest
-from fastfill.data.holes import read_hole
-from fastfill.data.photos import check_size
+from fastfill.data.datasets.coco import Layout
 from fastfill.data.plan import Crop, DataConfig, candidates, choose, stream, uniforms
 from fastfill.errors import InputError
+from fastfill.io.guides import nearest
+from fastfill.io.images import check_size
+from fastfill.io.masks import read_hole
 
 T = TypeVar("T")
 Opened = tuple[np.ndarray | bytes, tuple[int, int], Layout | None]  # (reduced pixels or a JPEG, full (H, W), labels)

@@ -10,8 +10,8 @@ from onnx import TensorProto, helper, numpy_helper
 
 from fastfill.deploy import samples
 from fastfill.errors import InputError
-from fastfill.inpaint.exported import ExportedRuntime, Feed, from_feed, to_levels
 from fastfill.inpaint.inpainter import check_finite
+from fastfill.runtime.exported import ExportedRuntime, Feed, from_feed, to_levels
 
 Network = Callable[[Feed], np.ndarray]
 

@@ -10,14 +10,15 @@ import numpy as np
 import torch
 
 from fastfill.deploy import checks, samples
-from fastfill.deploy.building import BuildOptions, build_engine, builder_for
-from fastfill.deploy.onnx_model import to_onnx
+from fastfill.deploy.onnx.generator import to_onnx
 from fastfill.errors import InputError
-from fastfill.files import atomic
 from fastfill.inpaint import load
-from fastfill.inpaint.engines import EngineRuntime
-from fastfill.inpaint.runtime import TorchRuntime, choose_device
-from fastfill.inpaint.sessions import OnnxRuntime, read_header, read_onnx
+from fastfill.io.files import atomic
+from fastfill.runtime.devices import choose_device
+from fastfill.runtime.onnx import OnnxRuntime, read_header, read_onnx
+from fastfill.runtime.pytorch import TorchRuntime
+from fastfill.runtime.tensorrt.builder import BuildOptions, build_engine, builder_for
+from fastfill.runtime.tensorrt.engine import EngineRuntime
 
 SAMPLE_SHAPE = (1, 64, 96)
 

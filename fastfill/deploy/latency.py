@@ -11,8 +11,8 @@ import torch
 
 from fastfill.deploy import samples
 from fastfill.inpaint import load
-from fastfill.inpaint.exported import ExportedRuntime, from_feed
-from fastfill.inpaint.passes import plan
+from fastfill.inpaint.crops import plan
+from fastfill.runtime.exported import ExportedRuntime, from_feed
 
 WARM_UP = 3  # a size is tuned on its first call and recorded on its second
 

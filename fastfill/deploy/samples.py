@@ -8,9 +8,9 @@ import cv2
 import numpy as np
 from PIL import Image
 
-from fastfill.data.categories import NAMES
-from fastfill.data.guides import LINE, NO_LINE
-from fastfill.inpaint.exported import Feed
+from fastfill.io.categories import NAMES
+from fastfill.io.guides import LINE, NO_LINE
+from fastfill.runtime.exported import Feed
 
 PHOTO = Path(__file__).with_name("sample.jpg")  # examples/photo.jpg (SpaceX, public domain), reduced
 

@@ -6,13 +6,14 @@ from pathlib import Path
 import torch
 
 from fastfill.errors import InputError, require
-from fastfill.inpaint.engines import open_engine
 from fastfill.inpaint.inpainter import Inpainter
-from fastfill.inpaint.runtime import Runtime, TorchRuntime
-from fastfill.inpaint.sessions import open_onnx
 from fastfill.models.config import GENERATORS
 from fastfill.models.file import NETWORKS, load_model
 from fastfill.models.hub import is_hub_id
+from fastfill.runtime import Runtime
+from fastfill.runtime.onnx import open_onnx
+from fastfill.runtime.pytorch import TorchRuntime
+from fastfill.runtime.tensorrt.engine import open_engine
 
 __all__ = ["Inpainter", "Runtime", "create", "load"]
 

@@ -3,8 +3,8 @@
 import cv2
 import numpy as np
 
-from fastfill.data.boxes import bounds
-from fastfill.inpaint.planes import TINY, resize, shrink
+from fastfill.io.boxes import bounds
+from fastfill.models.detail.filters import TINY, resize, shrink
 
 MOST_SOFT = 0.25  # surroundings with more pixels between their extremes are a gradient, and not two sides of an edge
 SWEEPS = 8  # of smoothing on each level

@@ -14,18 +14,18 @@ from typing import Any
 import torch
 from PIL import ExifTags, Image
 
-from fastfill.data.categories import CLASS_OF_ID, IDS, NAMES, THINGS, class_of, is_thing, name_of
 from fastfill.data.datasets import UNREADABLE, Dataset, read_pixels
-from fastfill.data.encoding import encode
-from fastfill.data.layouts import Panoptic, id_colours
-from fastfill.data.metadata import read_exif
-from fastfill.data.photos import SUFFIXES, Photo, read_photo
 from fastfill.errors import InputError
-from fastfill.files import sweep
-from fastfill.inpaint.instances import draw, list_instances
-from fastfill.inpaint.lanes import in_order
+from fastfill.inpaint.editor.instances import draw, list_instances
 from fastfill.inpaint.segmenters import Segmenter, load_segmenter, locate
-from fastfill.outputs import Outputs, adopt, is_entered, prune
+from fastfill.inpaint.threads import in_order
+from fastfill.io.categories import CLASS_OF_ID, IDS, NAMES, THINGS, class_of, is_thing, name_of
+from fastfill.io.encoding import encode
+from fastfill.io.files import sweep
+from fastfill.io.images import SUFFIXES, Photo, read_photo
+from fastfill.io.ledger import Outputs, adopt, is_entered, prune
+from fastfill.io.metadata import read_exif
+from fastfill.io.panoptic import Panoptic, id_colours
 
 Record = dict[str, Any]
 Name = str | os.PathLike[str]

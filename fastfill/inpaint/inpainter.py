@@ -11,19 +11,19 @@ import numpy as np
 import torch
 from PIL import Image
 
-from fastfill.data.boxes import bounds
-from fastfill.data.guides import Guide
-from fastfill.data.holes import check_hole
-from fastfill.data.layouts import spread
-from fastfill.data.photos import Photo
 from fastfill.errors import InputError
 from fastfill.inpaint.alpha import fill_alpha, fill_channel
-from fastfill.inpaint.detail import matching_zoom, restore_detail
-from fastfill.inpaint.kinds import as_hole, as_photo
+from fastfill.inpaint.crops import Pass, plan
 from fastfill.inpaint.noise import normals
-from fastfill.inpaint.passes import Pass, plan
-from fastfill.inpaint.planes import Known, repeated
-from fastfill.inpaint.runtime import Runtime
+from fastfill.io.arrays import as_hole, as_photo
+from fastfill.io.boxes import bounds
+from fastfill.io.guides import Guide
+from fastfill.io.images import Photo
+from fastfill.io.masks import check_hole
+from fastfill.io.panoptic import spread
+from fastfill.models.detail import matching_zoom, restore_detail
+from fastfill.models.detail.filters import Known, repeated
+from fastfill.runtime import Runtime
 
 Picture = TypeVar("Picture", Image.Image, np.ndarray, torch.Tensor)
 log = logging.getLogger("fastfill")

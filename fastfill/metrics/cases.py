@@ -12,13 +12,13 @@ from PIL import Image
 
 from fastfill.data.datasets import UNREADABLE, Dataset, read_pixels
 from fastfill.data.edges import canny
-from fastfill.data.guides import KINDS, PLANES, Guide
-from fastfill.data.masks import Masks
 from fastfill.data.plan import Crop, stream
+from fastfill.data.random_masks import Masks
 from fastfill.data.samples import cut_labels, cut_photo
 from fastfill.errors import InputError
 from fastfill.inpaint import Inpainter
-from fastfill.outputs import Outputs
+from fastfill.io.guides import KINDS, PLANES, Guide
+from fastfill.io.ledger import Outputs
 
 # name -> (mask kind, largest share of the photo); brush holes then average 12%
 MASKS = {"comodgan": ("comodgan", 1.0), "object": ("object-shaped", 1.0), "brush": ("brush", 0.2)}

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from fastfill.data.categories import CLASS_OF_ID, NAMES, THINGS
-from fastfill.data.coco import Layout
-from fastfill.inpaint.segmentation import Segmentation
+from fastfill.data.datasets.coco import Layout
+from fastfill.inpaint.segmenters.segmentation import Segmentation
+from fastfill.io.categories import CLASS_OF_ID, NAMES, THINGS
 
 
 class PanopticScores:

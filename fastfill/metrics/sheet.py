@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from fastfill.errors import InputError
-from fastfill.files import atomic
+from fastfill.io.files import atomic
 from fastfill.metrics.cases import Case
 
 _HEADER, _GUTTER = 28, 4

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from fastfill import ops
-from fastfill.data.boxes import Box
+from fastfill.io.boxes import Box
 from fastfill.models.layers import Conv, Linear, ModulatedConv
 from fastfill.ops import LINEAR, LRELU
 from fastfill.ops.checks import autocast, no_autocast

@@ -11,9 +11,9 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from fastfill.data.categories import NAMES
 from fastfill.errors import InputError
-from fastfill.files import atomic
+from fastfill.io.categories import NAMES
+from fastfill.io.files import atomic
 from fastfill.models.config import GatedConfig, GeneratorConfig, SegmenterConfig
 from fastfill.models.gated import GatedGenerator
 from fastfill.models.generator import Generator

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastfill import ops
-from fastfill.data.boxes import Box
+from fastfill.io.boxes import Box
 from fastfill.models.blocks import CascadedBlock, FourierConv, cut
 from fastfill.models.config import GeneratorConfig
 from fastfill.models.layers import Conv, GuideEmbedding, Linear, unit_rms

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastfill import ops
-from fastfill.data.categories import NAMES
+from fastfill.io.categories import NAMES
 from fastfill.ops import LINEAR, LRELU, Activation
 from fastfill.ops.checks import no_autocast
 from fastfill.ops.composed import linear

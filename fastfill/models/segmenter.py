@@ -13,8 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastfill.data.categories import NAMES
 from fastfill.errors import InputError
+from fastfill.io.categories import NAMES
 from fastfill.models.backbones import IMAGENET, Normalise, load_backbone
 from fastfill.models.config import SegmenterConfig
 from fastfill.models.dino import local_dino

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import cv2
 import numpy as np
 
-from fastfill.data.boxes import Box, bounds
+from fastfill.io.boxes import Box, bounds
 
 MOTION_LENGTHS = (3, 5, 7, 9)
 

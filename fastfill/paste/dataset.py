@@ -18,8 +18,8 @@ from fastfill.errors import InputError
 from fastfill.inpaint import load
 from fastfill.paste.blends import compose, gap_of
 from fastfill.paste.config import PasteConfig
-from fastfill.paste.layout import Layout, lay_out
-from fastfill.paste.photos import Photos
+from fastfill.paste.labelled_images import Photos
+from fastfill.paste.placement import Layout, lay_out
 from fastfill.paste.seams import SeamFiller
 from fastfill.paste.sources import Backgrounds, Cutouts, Instance
 

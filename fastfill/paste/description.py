@@ -8,8 +8,8 @@ from typing import Any
 
 from fastfill import __version__
 from fastfill.errors import InputError
-from fastfill.files import atomic
-from fastfill.outputs import Outputs, adopt
+from fastfill.io.files import atomic
+from fastfill.io.ledger import Outputs, adopt
 from fastfill.paste.config import read_description
 
 # These may change between runs. Paths count by their fingerprints.

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fastfill.files import append
+from fastfill.io.files import append
 
 Record = dict[str, Any]
 

@@ -12,10 +12,10 @@ import numpy as np
 from PIL import Image
 from pycocotools import mask as coder
 
-from fastfill.data.encoding import encode, write_photo
-from fastfill.data.photos import SUFFIXES, Photo
-from fastfill.files import atomic, sweep
-from fastfill.paste import yolo
+from fastfill.data.datasets import yolo
+from fastfill.io.encoding import encode, write_photo
+from fastfill.io.files import atomic, sweep
+from fastfill.io.images import SUFFIXES, Photo
 from fastfill.paste.dataset import PasteDataset, Scene
 from fastfill.paste.description import Description
 from fastfill.paste.journal import Journals, Record, appender

@@ -9,7 +9,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from fastfill.data.datasets import read_pixels
 from fastfill.paste.journal import Record
-from fastfill.paste.photos import decode
+from fastfill.paste.labelled_images import decode
 from fastfill.paste.sources import resized
 
 SCENES, COLUMNS, CELL, GUTTER = 12, 3, 480, 4

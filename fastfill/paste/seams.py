@@ -13,7 +13,7 @@ import torch
 
 from fastfill.errors import InputError
 from fastfill.inpaint.inpainter import check_finite
-from fastfill.inpaint.runtime import Runtime
+from fastfill.runtime import Runtime
 
 SHEET = 128
 GPU_BATCH = 32  # sheets; every batch is padded to this, so that one CUDA graph serves them all

@@ -10,12 +10,12 @@ from typing import Generic, TypeVar
 import cv2
 import numpy as np
 
-from fastfill.data.boxes import Box, bounds
 from fastfill.data.datasets import UNREADABLE, read_reduced
-from fastfill.data.photos import read_photo
 from fastfill.errors import InputError
+from fastfill.io.boxes import Box, bounds
+from fastfill.io.images import read_photo
 from fastfill.paste.config import LONGEST_SIDE, PasteConfig
-from fastfill.paste.photos import Label, Photos
+from fastfill.paste.labelled_images import Label, Photos
 
 CACHE_BYTES = 64 << 20  # for each source, in each process
 PROBES = 200  # a source of which this many objects, spread over it, are unusable is refused

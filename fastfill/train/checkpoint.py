@@ -12,7 +12,7 @@ import safetensors.torch
 from torch import Tensor
 
 from fastfill.errors import InputError
-from fastfill.files import atomic
+from fastfill.io.files import atomic
 from fastfill.train.trainer import Trainer
 
 FORMAT_VERSION = 1

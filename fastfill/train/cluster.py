@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from fastfill.inpaint.runtime import choose_device
+from fastfill.runtime.devices import choose_device
 
 
 @dataclass(frozen=True)

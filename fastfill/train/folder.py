@@ -13,12 +13,12 @@ import numpy as np
 from torch import nn
 
 from fastfill.errors import InputError, require
-from fastfill.files import append, atomic, naming, sweep
 from fastfill.inpaint import MODEL_FILE
+from fastfill.io.files import append, atomic, naming, sweep
+from fastfill.io.resume import check_unchanged
 from fastfill.models.file import save_model
 from fastfill.train.checkpoint import Record, read_record
 from fastfill.train.config import ADJUSTABLE
-from fastfill.train.settings import differences
 
 CHECKPOINT_FILE = "checkpoint.safetensors"
 # What a new run's folder may hold already: hidden files, settings, and the logs of a shell or a scheduler.
@@ -48,13 +48,8 @@ class RunFolder:
         return None
 
     def check_unchanged(self, old: dict[str, Any], new: dict[str, Any]) -> None:
-        changed = {name: pair for name, pair in differences(old, new).items() if name not in ADJUSTABLE}
-        if changed:
-            listed = "; ".join(f"{name} was {a!r} and is now {b!r}" for name, (a, b) in changed.items())
-            raise InputError(
-                f"{self.path} is a run with other settings: {listed}. To go on from it with these, "
-                f"train into another folder with --init {self.path}"
-            )
+        advice = f"To go on from it with these, train into another folder with --init {self.path}"
+        check_unchanged(self.path, old, new, ADJUSTABLE, advice)
 
     @contextmanager
     def lock(self) -> Iterator[None]:

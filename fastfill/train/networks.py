@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 from fastfill.data.datasets import Dataset
 from fastfill.errors import InputError
-from fastfill.train.adversarial import AdversarialTrainer
 from fastfill.train.cluster import Cluster
 from fastfill.train.config import TrainConfig
-from fastfill.train.segmenting import LayoutValidation, SegmenterTrainer
+from fastfill.train.gan.step import AdversarialTrainer
+from fastfill.train.segmenter.step import LayoutValidation, SegmenterTrainer
 from fastfill.train.settings import override
 from fastfill.train.trainer import Trainer
 from fastfill.train.validation import FillValidation, Validation

@@ -121,15 +121,3 @@ def _typed(name: str, value: Any, hint: Any) -> Any:
             return hint(value)
         expected = _NOUNS[hint]
     raise InputError(f"{name} must be {expected}, got {value!r}")
-
-
-def differences(old: Settings, new: Settings, prefix: str = "") -> dict[str, tuple[Any, Any]]:
-    """The dotted name of each setting that differs, with both values."""
-    found: dict[str, tuple[Any, Any]] = {}
-    for key in {**old, **new}:
-        before, after = old.get(key), new.get(key)
-        if isinstance(before, Mapping) and isinstance(after, Mapping):
-            found |= differences(before, after, f"{prefix}{key}.")
-        elif before != after:
-            found[prefix + key] = (before, after)
-    return found

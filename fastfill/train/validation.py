@@ -15,10 +15,10 @@ from torch import Tensor
 from fastfill import ops
 from fastfill.data.datasets import Dataset
 from fastfill.data.loader import Batch, batches
-from fastfill.files import atomic
+from fastfill.io.files import atomic
 from fastfill.metrics import HoleScores
 from fastfill.models.generator import Generator
-from fastfill.train.adversarial import fill
+from fastfill.train.gan.step import fill
 from fastfill.train.trainer import Trainer
 
 SEED = 2**63 + 1  # one for all runs, so that their scores compare, and far from any that a user would pick

@@ -16,13 +16,14 @@ import torch
 from export_helpers import CONFIGS, arguments, levels_apart, network, small
 
 import fastfill
-from fastfill.deploy import building
-from fastfill.deploy.onnx_model import to_onnx
-from fastfill.inpaint import engines, plans
-from fastfill.inpaint.exported import input_shapes
-from fastfill.inpaint.plans import Label, find_tensorrt
-from fastfill.inpaint.runtime import choose_device
+from fastfill.deploy.onnx.generator import to_onnx
 from fastfill.models.config import GENERATORS, GatedConfig
+from fastfill.runtime.devices import choose_device
+from fastfill.runtime.exported import input_shapes
+from fastfill.runtime.tensorrt import builder as building
+from fastfill.runtime.tensorrt import engine as engines
+from fastfill.runtime.tensorrt import library as plans
+from fastfill.runtime.tensorrt.library import Label, find_tensorrt
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="running an engine needs a GPU")
 ORIN = "Orin (sm_87), 8 SMs, 8 GB"

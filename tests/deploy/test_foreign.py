@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fastfill
-from fastfill.inpaint.exported import ExportedConfig, ExportedRuntime, Sizes
+from fastfill.runtime.exported import ExportedConfig, ExportedRuntime, Sizes
 
 
 def inpainter(

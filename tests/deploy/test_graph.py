@@ -15,9 +15,9 @@ from hypothesis import strategies as st
 
 from fastfill import InputError, ops
 from fastfill.deploy import checks
-from fastfill.deploy.graph import placeholders, to_model
-from fastfill.deploy.onnx_model import to_onnx
-from fastfill.inpaint.sessions import OnnxRuntime
+from fastfill.deploy.onnx import placeholders, to_model
+from fastfill.deploy.onnx.generator import to_onnx
+from fastfill.runtime.onnx import OnnxRuntime
 
 # From onnx-tensorrt's docs/operators.md, where each has been supported without a plugin since TensorRT 8.5.
 TENSORRT = {

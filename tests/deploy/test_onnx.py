@@ -16,7 +16,7 @@ from PIL import Image
 
 import fastfill
 from fastfill.deploy import export, samples
-from fastfill.deploy.onnx_model import to_onnx
+from fastfill.deploy.onnx.generator import to_onnx
 from fastfill.models.file import save_model
 
 PHOTO = samples.photo(60, 90)

@@ -10,10 +10,10 @@ import torch
 from gpu_oracle import assert_close, needs_gpu, randoms
 
 from fastfill import ops
-from fastfill.inpaint import graphs
-from fastfill.inpaint.runtime import TorchRuntime
 from fastfill.models.config import GeneratorConfig
 from fastfill.models.generator import Generator
+from fastfill.runtime import cuda_graphs as graphs
+from fastfill.runtime.pytorch import TorchRuntime
 
 CONFIG = GeneratorConfig(16, (8, 12), (4, 4), code=8, latent=4, mapping_layers=1, embedding=3, patch=2, prefill=True)
 

@@ -7,8 +7,8 @@ from PIL import Image
 from sample_datasets import textured, write_panoptic, write_photos
 
 from fastfill.data.datasets import Dataset
-from fastfill.train.adversarial import AdversarialTrainer
 from fastfill.train.cluster import Cluster
+from fastfill.train.gan.step import AdversarialTrainer
 from fastfill.train.settings import combine, configure
 
 

@@ -18,8 +18,8 @@ from fastfill.models.discriminators import SNPatchDiscriminator, View
 from fastfill.models.file import load_model
 from fastfill.models.gated import GatedConv, GatedGenerator, contextual_attention
 from fastfill.train import loop
-from fastfill.train.adversarial import AdversarialTrainer
 from fastfill.train.cluster import Cluster
+from fastfill.train.gan.step import AdversarialTrainer
 from fastfill.train.settings import combine, configure
 
 TINY = {

@@ -8,14 +8,14 @@ from sample_datasets import class_map, scene, write_panoptic
 from segmenter_helpers import save_backbone
 
 from fastfill import InputError
-from fastfill.data.categories import CLASS_OF_ID
 from fastfill.data.datasets import Dataset
 from fastfill.inpaint.segmenters import load_segmenter
+from fastfill.io.categories import CLASS_OF_ID
 from fastfill.metrics.panoptic import PanopticScores
 from fastfill.models.config import SegmenterConfig
 from fastfill.models.segmenter import SegmenterHead
 from fastfill.train import loop
-from fastfill.train.segment_losses import BACKGROUND, Labels, hide, paste, segmenter_losses, warp
+from fastfill.train.segmenter.losses import BACKGROUND, Labels, hide, paste, segmenter_losses, warp
 from fastfill.train.settings import combine, configure
 
 PERSON, SKY = CLASS_OF_ID[1], CLASS_OF_ID[187]

@@ -10,9 +10,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from fastfill import ops
 from fastfill.models.discriminators import Verdict, View
-from fastfill.train.adversarial import fill
 from fastfill.train.config import PAPER_DISCRIMINATORS
-from fastfill.train.losses import Losses
+from fastfill.train.gan.losses import Losses
+from fastfill.train.gan.step import fill
 
 
 @pytest.fixture

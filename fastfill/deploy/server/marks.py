@@ -11,15 +11,15 @@ import numpy as np
 import torch
 from pydantic import Field, TypeAdapter, ValidationError
 
-from fastfill.data.boxes import Box
-from fastfill.data.categories import NAMES, class_of
 from fastfill.data.edges import canny
-from fastfill.data.guides import nearest
 from fastfill.deploy.server.schema import Mark, first_fault
 from fastfill.deploy.server.turns import stop_if_abandoned
 from fastfill.errors import InputError
-from fastfill.inpaint.passes import plan
-from fastfill.inpaint.planes import Known, interpolate
+from fastfill.inpaint.crops import plan
+from fastfill.io.boxes import Box
+from fastfill.io.categories import NAMES, class_of
+from fastfill.io.guides import nearest
+from fastfill.models.detail.filters import Known, interpolate
 
 MOST_POINTS = 20_000
 MOST_COATS = 500  # how many times over the marks may paint the photo, which bounds the time to draw them

@@ -6,15 +6,15 @@ from typing import Annotated
 from fastapi import APIRouter, Form, Request, Response
 
 from fastfill import __version__
-from fastfill.data.categories import IDS, is_thing, name_of
-from fastfill.data.photos import FORMATS
-from fastfill.deploy.server import schema, work
+from fastfill.deploy.server import handlers, schema
 from fastfill.deploy.server.forms import MULTIPART, FormRoute
 from fastfill.deploy.server.guard import Held
 from fastfill.deploy.server.limits import Limits
 from fastfill.deploy.server.uploads import Checks, checked_size
 from fastfill.deploy.server.workers import Workers
 from fastfill.inpaint.editor import Editor
+from fastfill.io.categories import IDS, is_thing, name_of
+from fastfill.io.images import FORMATS
 
 FILLED = schema.picture_reply(
     "The filled photo, upright and with its metadata.",
@@ -37,31 +37,31 @@ def api(editor: Editor, workers: Workers, limits: Limits, held: Held) -> APIRout
     @router.post("/fill", response_class=Response, responses=FILLED)
     async def fill(request: Request, form: Annotated[schema.FillForm, Form(media_type=MULTIPART)]) -> Response:
         """Fill the masked part of a photo. Every other pixel, the bit depth, alpha and metadata are kept."""
-        return await answer(request, form, lambda: work.fill(editor, form), layouts=form.auto)
+        return await answer(request, form, lambda: handlers.fill(editor, form), layouts=form.auto)
 
     @router.post("/fill/guided", response_class=Response, responses=FILLED)
     async def fill_guided(request: Request, form: Annotated[schema.GuidedForm, Form(media_type=MULTIPART)]) -> Response:
         """Fill under a guide that says what should appear in the hole."""
-        return await answer(request, form, lambda: work.fill_guided(editor, form), layouts=False)
+        return await answer(request, form, lambda: handlers.fill_guided(editor, form), layouts=False)
 
     @router.post("/fill/drawn", response_class=Response, responses=FILLED)
     async def fill_drawn(request: Request, form: Annotated[schema.DrawnForm, Form(media_type=MULTIPART)]) -> Response:
         """Fill what strokes and outlines cover, following any edges or classes among them. The page uses this."""
-        marks = await checks.run(form, lambda: work.read_marks(form))
+        marks = await checks.run(form, lambda: handlers.read_marks(form))
         painted = any(mark.tool == "class" for mark in marks)
-        return await answer(request, form, lambda: work.fill_drawn(editor, form, marks), layouts=painted)
+        return await answer(request, form, lambda: handlers.fill_drawn(editor, form, marks), layouts=painted)
 
     @router.post(
         "/layout", response_model=schema.Layout, response_description="The layout.", responses=schema.POST_REPLIES
     )
     async def layout(request: Request, form: Annotated[schema.LayoutForm, Form(media_type=MULTIPART)]) -> Response:
         """Find a photo's things and stuff. The PNG and this reply, edited or not, are a guide and its labels."""
-        return await answer(request, form, lambda: work.layout(editor, form), layouts=True)
+        return await answer(request, form, lambda: handlers.layout(editor, form), layouts=True)
 
     @router.post("/preview", response_class=Response, responses=PREVIEW)
     async def preview(request: Request, form: Annotated[schema.PhotoForm, Form(media_type=MULTIPART)]) -> Response:
         """A copy that any browser shows: upright, with the colour profile, and at most 2560 pixels a side."""
-        return await answer(request, form, lambda: work.preview(form), layouts=False)
+        return await answer(request, form, lambda: handlers.preview(form), layouts=False)
 
     @router.get("/classes", response_description="COCO's panoptic categories.")
     async def classes() -> list[schema.Category]:

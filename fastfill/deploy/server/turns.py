@@ -12,8 +12,8 @@ from torch import Tensor
 
 from fastfill.inpaint import Inpainter
 from fastfill.inpaint.editor import Editor
-from fastfill.inpaint.runtime import Runtime
 from fastfill.inpaint.segmenters import Segmenter
+from fastfill.runtime import Runtime
 
 CLIENT_LEFT: ContextVar[threading.Event] = ContextVar("client_left")
 """Of the request that this thread works on."""

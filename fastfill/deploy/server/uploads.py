@@ -11,11 +11,11 @@ from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import UploadFile
 from starlette.exceptions import HTTPException
 
-from fastfill.data.holes import MASK_FORMATS
-from fastfill.data.photos import FORMATS, stored_size
 from fastfill.deploy.server.limits import IN_MEMORY
 from fastfill.deploy.server.schema import PhotoForm
 from fastfill.errors import InputError
+from fastfill.io.images import FORMATS, stored_size
+from fastfill.io.masks import MASK_FORMATS
 
 JSON_MEGABYTES = 4  # parsed, it takes some thirty times that
 LEAST_SIDE = 256  # a narrower picture counts as this wide, since it takes about as many windows

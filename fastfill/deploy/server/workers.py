@@ -14,8 +14,8 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
 from fastfill.deploy.server.guard import busy, departure
+from fastfill.deploy.server.handlers import warm_up
 from fastfill.deploy.server.turns import CLIENT_LEFT, Abandoned
-from fastfill.deploy.server.work import warm_up
 from fastfill.errors import InputError
 from fastfill.inpaint.editor import Editor
 

@@ -1,0 +1,1 @@
+"""Images, masks and guides, in and out. Nothing here imports PyTorch."""

@@ -1,0 +1,1 @@
+"""Labelled frames for foreground segmentation, from the footage of a fixed camera."""

@@ -1,0 +1,1 @@
+"""Finding TensorRT, building an engine and running one."""

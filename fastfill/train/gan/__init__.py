@@ -1,0 +1,1 @@
+"""A generator's training step and losses."""

@@ -1,0 +1,1 @@
+"""A segmenter's training step and losses."""
