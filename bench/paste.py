@@ -89,7 +89,7 @@ def error(options, _):
     dataset, runtime = Dataset.open(options.sources), fastfill.load(options.model, "cpu").runtime
     labelled, errors = [index for index in range(len(dataset)) if dataset.labelled(index)], []
     for index in labelled[:: max(1, len(labelled) // options.count)][: options.count]:
-        photo, segments = read_pixels(dataset.path(index)), dataset.layout(index).segments
+        photo, segments = read_pixels(dataset.path(index)), dataset.layout(index).ids
         gap = gap_of(photo.shape, filter(None, (Patch.cut(photo, segments == n) for n in (1, 2, 3))), 2, 2)
         if gap.any():
             fills = [photo * ~gap[..., None] for _ in range(3)]

@@ -71,9 +71,7 @@ def main() -> None:
     (shares, alarms, areas, errors), sizes = (defaultdict(list) for _ in range(4)), []
     for index in [index for index in range(len(dataset)) if dataset.labelled(index)][: args.limit]:
         pixels, truth = read_pixels(dataset.path(index)), dataset.layout(index)
-        persons = [
-            truth.segments == each for each in np.unique(truth.segments) if each > 0 and truth.classes[each] == PERSON
-        ]
+        persons = [truth.ids == each for each in np.unique(truth.ids) if each > 0 and truth.classes[each] == PERSON]
         sizes += [person.sum() for person in persons]
         scene = editor.open(pixels)
         blind = replace(scene, layout=Panoptic.of(np.zeros_like(scene.layout.ids), {}))

@@ -19,17 +19,16 @@ import numpy as np
 import torch
 
 from fastfill.data.datasets import Dataset, read_pixels
-from fastfill.data.datasets.coco import Layout
 from fastfill.data.plan import stream
 from fastfill.data.random_masks import Masks
 from fastfill.inpaint.editor.instances import draw, list_instances
-from fastfill.inpaint.segmenters import Segmentation, Segmenter, load_segmenter
+from fastfill.inpaint.segmenters import Segmenter, load_segmenter
 from fastfill.io.categories import IDS, NAMES, THINGS, name_of
 from fastfill.io.guides import nearest
 from fastfill.io.panoptic import Panoptic
 from fastfill.metrics.panoptic import PanopticScores
 
-Trial = tuple[Segmentation, Layout, np.ndarray | None]
+Trial = tuple[Panoptic, Panoptic, np.ndarray | None]
 COLUMNS = {"pq": "PQ", "pq_things": "PQ, things", "pq_stuff": "PQ, stuff", "miou": "mIoU", "accuracy": "Pixels right"}
 
 
@@ -50,19 +49,18 @@ def trials(segmenter: Segmenter, args: argparse.Namespace) -> Iterator[tuple[str
                 hole = nearest(hole, *pixels.shape[:2])
                 yield f"{row}, inside object-shaped holes", (segmenter.segment(pixels, hole), truth, hole)
             if args.overlays:
-                layout = Panoptic.of(found.ids, found.categories)
                 args.overlays.mkdir(parents=True, exist_ok=True)
-                draw(pixels, layout, list_instances(layout, {})).save(args.overlays / f"{name}-{index}.jpg")
+                draw(pixels, found, list_instances(found)).save(args.overlays / f"{name}-{index}.jpg")
 
 
 def report(row: str, results: list[Trial]) -> None:
     areas = np.zeros(len(NAMES) + 1)
     for _, truth, hole in results:
-        areas += np.bincount(truth.classes[truth.segments].ravel(), hole if hole is None else hole.ravel(), len(areas))
+        areas += np.bincount(truth.classes[truth.ids].ravel(), hole if hole is None else hole.ravel(), len(areas))
     majority, model, baseline = int(areas[1:].argmax()) + 1, PanopticScores(), PanopticScores()
     for found, truth, hole in results:
         model.add(found, truth, hole)
-        baseline.add(Segmentation(np.ones_like(found.ids), {1: IDS[majority - 1]}, {1: 1}), truth, hole)
+        baseline.add(Panoptic.of(np.ones_like(found.ids), {1: IDS[majority - 1]}, {1: 1}), truth, hole)
     for photos, tool, scores in ((f"{row} ({len(results)})", "segmenter", model), ("", name_of(majority), baseline)):
         means = scores.means()
         print(f"| {photos} | {tool} |", " | ".join(f"{100 * means[key]:.1f}" for key in COLUMNS), "|")

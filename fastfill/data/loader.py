@@ -32,7 +32,7 @@ class Batch(NamedTuple):
     instance: Tensor  # float [N, 1, S, S]: one random thing that touches the hole, or zeros
     boxes: Tensor  # float [N, 4]: that thing's x0, y0, x1, y1, or the frame
     has_object: Tensor  # float [N]
-    segments: Tensor  # int16 [N, S, S], as in `Layout`
+    segments: Tensor  # int16 [N, S, S], as a dataset's `Panoptic.ids`
     classes: Tensor  # uint8 [N, S, S]
 
 

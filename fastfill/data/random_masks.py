@@ -156,7 +156,7 @@ def silhouettes(dataset: Dataset, photos: int = 512, least: int = 256) -> np.nda
         except UNREADABLE:
             continue  # the file is named when its photo comes up
         assert layout is not None
-        segments = nearest(layout.segments, 2 * SILHOUETTE, 2 * SILHOUETTE)
+        segments = nearest(layout.ids, 2 * SILHOUETTE, 2 * SILHOUETTE)
         shares = np.bincount(segments[segments > 0]) / segments.size
         shapes += [_shrink(segments == thing) for thing in np.flatnonzero((shares > 0.02) & (shares < 0.4))]
     return np.stack(shapes + [_shrink(_blob(random)) for _ in range(least - len(shapes))])

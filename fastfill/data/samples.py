@@ -15,15 +15,15 @@ from PIL import ExifTags, Image
 from torch import Tensor
 
 from fastfill.data.datasets import UNREADABLE, Dataset, read_reduced
-from fastfill.data.datasets.coco import Layout
 from fastfill.data.plan import Crop, DataConfig, candidates, choose, stream, uniforms
 from fastfill.errors import InputError
 from fastfill.io.guides import nearest
 from fastfill.io.images import check_size
 from fastfill.io.masks import read_hole
+from fastfill.io.panoptic import Panoptic
 
 T = TypeVar("T")
-Opened = tuple[np.ndarray | bytes, tuple[int, int], Layout | None]  # (reduced pixels or a JPEG, full (H, W), labels)
+Opened = tuple[np.ndarray | bytes, tuple[int, int], Panoptic | None]  # (reduced pixels or a JPEG, full (H, W), labels)
 MOST_SKIPS = 1000  # in a row, before a dataset counts as unreadable
 
 
@@ -32,7 +32,7 @@ class Samples:
     """Cropped photos and labels for N samples, on the host."""
 
     indices: list[int]
-    segments: Tensor  # int16 [N, S, S], as in `Layout`
+    segments: Tensor  # int16 [N, S, S], as in `Panoptic`
     classes: Tensor  # uint8 [N, S, S]
     labelled: np.ndarray  # bool [N]
     mask_kinds: np.ndarray  # str [N]
@@ -78,7 +78,7 @@ class Reader:
         else:
             samples.photos[slot] = cut_photo(photo, crop, size)
         if layout:
-            segments = cut_labels(layout.segments, crop.times(factor), size)
+            segments = cut_labels(layout.ids, crop.times(factor), size)
             samples.segments.numpy()[slot] = segments
             samples.classes.numpy()[slot] = layout.classes.take(segments)
             samples.labelled[slot] = True
@@ -91,7 +91,7 @@ class Reader:
             return data, shape, self.dataset.layout(photo, shape)
         pixels, shape = read_reduced(path, self.config.reduction)
         layout = self.dataset.layout(photo, shape)
-        if (cost := pixels.nbytes + (layout.segments.nbytes if layout else 0)) <= self._room:
+        if (cost := pixels.nbytes + (layout.ids.nbytes if layout else 0)) <= self._room:
             self._room -= cost
             self._cache[photo] = (pixels, shape, layout)
         return pixels, shape, layout

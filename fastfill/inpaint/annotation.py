@@ -25,7 +25,7 @@ from fastfill.io.files import sweep
 from fastfill.io.images import SUFFIXES, Photo, read_photo
 from fastfill.io.ledger import Outputs, adopt, is_entered, prune
 from fastfill.io.metadata import read_exif
-from fastfill.io.panoptic import Panoptic, id_colours
+from fastfill.io.panoptic import id_colours
 
 Record = dict[str, Any]
 Name = str | os.PathLike[str]
@@ -239,8 +239,7 @@ class _Folder:
         except UNREADABLE as error:
             return str(error).removeprefix(f"{path}: ")
         found = segmenter.segment(pixels)
-        layout = Panoptic.of(found.ids, found.categories)
-        instances = list_instances(layout, found.scores)
+        instances = list_instances(found)
         segments = [
             {
                 "id": each.segment,
@@ -263,7 +262,7 @@ class _Folder:
                     shutil.copyfile(path, scratch)
             self._outputs.write(labels, encode(Photo(id_colours(found.ids), "RGB"), "PNG"))
             if self.overlays:
-                self._outputs.write(overlay, encode(Photo.from_pil(draw(pixels, layout, instances)), "JPEG", 85))
+                self._outputs.write(overlay, encode(Photo.from_pil(draw(pixels, found, instances)), "JPEG", 85))
         record = {"name": name, "stem": stem, "source": stamp, "shape": found.ids.shape, "kept": kept}
         record["segments"] = segments if kept else []
         self._outputs.write(file, json.dumps(record).encode())

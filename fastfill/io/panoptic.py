@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 
 import cv2
 import numpy as np
@@ -17,19 +18,21 @@ LEAST_SHOWING = 0.25  # a thing predicted in a hole must have this share of its 
 
 @dataclass(frozen=True, eq=False)
 class Panoptic:
-    """A layout whose segments count up from 1, with 0 for void. A segment may have no pixels left."""
+    """An image's segments, each a thing or a region of stuff, with 0 for void. A segment may have no pixels left."""
 
     ids: np.ndarray
-    """int32 [H, W]."""
+    """Integers [H, W] that index `classes`. In a dataset's labels, stuff and crowds count down from -1."""
     classes: np.ndarray
     """uint8: the class of each segment."""
+    scores: dict[int, float] = field(default_factory=dict)
+    """{segment id: confidence from 0 to 1}, if a segmenter found them."""
 
     @classmethod
-    def of(cls, ids: np.ndarray, categories: dict[int, int]) -> Panoptic:
+    def of(cls, ids: np.ndarray, categories: dict[int, int], scores: dict[int, float] | None = None) -> Panoptic:
         """From segment ids that count up from 1, and {segment id: COCO category id}."""
         classes = np.zeros(max(categories, default=0) + 1, np.uint8)
         classes[list(categories)] = [CLASS_OF_ID[category] for category in categories.values()]
-        return cls(ids, classes)
+        return cls(ids, classes, scores or {})
 
     @classmethod
     def from_guide(cls, guide: Guide) -> Panoptic:
@@ -50,16 +53,20 @@ class Panoptic:
             classes += [index] * (count - 1)
         return cls(ids, np.array(classes, np.uint8))
 
-    @property
+    def counted_up(self) -> Panoptic:
+        """The same layout with no negative ids."""
+        return self if self.ids.min() >= 0 else Panoptic(self.ids.astype(np.int32) % len(self.classes), self.classes)
+
+    @cached_property
     def areas(self) -> np.ndarray:
-        return np.bincount(self.ids.ravel(), minlength=len(self.classes))
+        return np.bincount(self.counted_up().ids.ravel(), minlength=len(self.classes))
 
     @property
     def things(self) -> np.ndarray:
         """Whether each segment is a thing."""
         return (self.classes > 0) & (self.classes <= THINGS)
 
-    @property
+    @cached_property
     def categories(self) -> dict[int, int]:
         """{segment id: COCO category id, or 0 for unknown}, for the segments that have pixels."""
         present = np.flatnonzero(self.areas).tolist()

@@ -103,7 +103,7 @@ class Cases:
         crop = Crop.centre(*pixels.shape[:2])
         photo = cut_photo(pixels, crop, self.size)
         if self._needs_labels and (layout := self.dataset.layout(index, pixels.shape[:2])):
-            segments, planes = cut_labels(layout.segments, crop, self.size), PLANES[self.guide]
+            segments, planes = cut_labels(layout.ids, crop, self.size), PLANES[self.guide]
             return photo, Guide(layout.classes[segments] if 0 in planes else None, segments if 1 in planes else None)
         return photo, Guide(edges=canny(torch.from_numpy(photo)[None])[0].numpy()) if self.guide == "edge" else None
 

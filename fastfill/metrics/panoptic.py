@@ -2,9 +2,8 @@
 
 import numpy as np
 
-from fastfill.data.datasets.coco import Layout
-from fastfill.inpaint.segmenters.segmentation import Segmentation
-from fastfill.io.categories import CLASS_OF_ID, NAMES, THINGS
+from fastfill.io.categories import NAMES, THINGS
+from fastfill.io.panoptic import Panoptic
 
 
 class PanopticScores:
@@ -14,12 +13,10 @@ class PanopticScores:
         self.sums = np.zeros((7, len(NAMES) + 1))
         """The IoU of matches; matches, false and missed segments; common, true and predicted pixels."""
 
-    def add(self, found: Segmentation, truth: Layout, region: np.ndarray | None = None) -> None:
+    def add(self, found: Panoptic, truth: Panoptic, region: np.ndarray | None = None) -> None:
         """Score one photo, or only its pixels in bool `region`."""
-        true_classes = truth.classes.astype(int)
-        classes = np.array([0, *(CLASS_OF_ID[found.categories[i + 1]] for i in range(len(found.categories)))])
-        true_ids = truth.segments.astype(int) % len(true_classes)
-        is_instance = np.arange(len(true_classes)) <= truth.segments.max(initial=0)
+        classes, true_classes, true_ids = found.classes.astype(int), truth.classes.astype(int), truth.counted_up().ids
+        is_instance = np.arange(len(true_classes)) <= truth.ids.max(initial=0)
         crowd = ~is_instance & (true_classes <= THINGS)
         # Stuff of one class is one segment, however the labels split it; and all that has no class is void.
         first = (true_classes[:, None] == true_classes) & ~is_instance

@@ -16,7 +16,7 @@ from fastfill.io.categories import class_named
 
 def classes(dataset, index=0):
     layout = dataset.layout(index)
-    return layout.classes[layout.segments]
+    return layout.classes[layout.ids]
 
 
 def edit(path, change):
@@ -52,7 +52,7 @@ def test_nested_label_pngs_are_not_photos(tmp_path):
 
 def test_segment_ids_and_category_ids_are_told_apart(tmp_path):
     dataset, ids = Dataset.open(write_panoptic(tmp_path, 1)), scene(0)[1]
-    segments = dataset.layout(0).segments
+    segments = dataset.layout(0).ids
     assert np.array_equal(classes(dataset), class_map(ids))
     assert [np.unique(segments[ids == key]).item() for key in (0, 25, 1, 70000, 100)] == [0, -1, 1, 2, 3]
 
@@ -115,7 +115,7 @@ def test_instances_as_polygons_and_run_lengths(tmp_path):
     (tmp_path / "instances.json").write_text(json.dumps(content))
     dataset, expected = Dataset.open(tmp_path), 3 * ring.astype(int)
     expected[5:30, 5:35], expected[10:20, 10:20], expected[:, :2] = 2, 1, -1
-    assert np.array_equal(dataset.layout(0).segments, expected)
+    assert np.array_equal(dataset.layout(0).ids, expected)
     assert dataset.layout(0).classes.tolist() == [0, class_named("cat"), class_named("couch"), 0, class_named("cat")]
     assert dataset.layout(1) is None
 
@@ -166,7 +166,7 @@ def test_run_lengths_that_do_not_cover_the_photo_are_refused(tmp_path, counts):
 @pytest.mark.parametrize("kind", [str, float])
 def test_run_lengths_may_be_text_or_have_a_point(tmp_path, kind):
     shape = {"size": [kind(72), kind(96)], "counts": [kind(72 * columns) for columns in (10, 6, 80)]}
-    segments = Dataset.open(write_instance(tmp_path, shape)).layout(0).segments
+    segments = Dataset.open(write_instance(tmp_path, shape)).layout(0).ids
     assert segments[:, 10:16].all() and np.count_nonzero(segments) == 72 * 6
 
 

@@ -4,8 +4,6 @@ import cv2
 import numpy as np
 from fill_helpers import box, noise
 
-from fastfill.inpaint.segmenters import Segmentation
-
 SHAPE = (48, 64)
 PERSON, DOG, SKY, GRASS = 1, 18, 187, 193
 COLOURS = {SKY: (40, 90, 220), GRASS: (40, 200, 40), DOG: (220, 40, 40), PERSON: (220, 200, 180)}
@@ -33,7 +31,7 @@ class ByColour:
             for part in range(1, count):
                 ids[parts == part] = len(categories) + 1
                 categories[len(categories) + 1] = category
-        return Segmentation(ids, categories, dict.fromkeys(categories, 0.75))
+        return Panoptic.of(ids, categories, dict.fromkeys(categories, 0.75))
 
 
 class Boxes:

@@ -16,7 +16,7 @@ from PIL import Image
 from fastfill.deploy.server.app import create_app, reserve
 from fastfill.deploy.server.connection import Connection
 from fastfill.inpaint.editor import Editor
-from fastfill.inpaint.segmenters import Segmentation
+from fastfill.io.panoptic import Panoptic
 
 CAR, SKY, GRASS = 3, 187, 193
 PHOTO, HOLE = noise(40, 56, 3), box((40, 56), 10, 22, 20, 32)
@@ -51,7 +51,7 @@ class RedCars:
         red = (pixels[..., 0] > 240) & (pixels[..., 1:].max(2) < 16)
         ids[red if hole is None else red & ~hole] = 3
         categories = dict(list({1: SKY, 2: GRASS, 3: CAR}.items())[: ids.max()])
-        return Segmentation(ids, categories, dict.fromkeys(categories, 0.5))
+        return Panoptic.of(ids, categories, dict.fromkeys(categories, 0.5))
 
 
 @contextmanager

@@ -67,7 +67,7 @@ def test_the_dataset_reads_back_with_each_photos_own_labels(run, model):
     for index, name in enumerate(sorted(seeds)):
         (photo, ids), layout = scene(seeds[name]), dataset.layout(index)
         assert np.array_equal(read_pixels(dataset.path(index)), photo)
-        assert np.array_equal(layout.classes[layout.segments], class_map(ids)) and layout.segments.max() == 3
+        assert np.array_equal(layout.classes[layout.ids], class_map(ids)) and layout.ids.max() == 3
     assert np.array_equal(np.array(Image.open("out/images/turned.png")), scene(6)[0])
     assert {each["label_source"] for each in [document["info"], *document["images"]]} == {"model-labelled"}
     for entry in document["annotations"]:

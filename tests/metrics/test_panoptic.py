@@ -3,9 +3,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fastfill.data.datasets.coco import Layout
 from fastfill.inpaint.segmenters.segmentation import numbered
 from fastfill.io.categories import CLASS_OF_ID, IDS
+from fastfill.io.panoptic import Panoptic
 from fastfill.metrics.panoptic import PanopticScores
 
 PERSON, DOG, SKY, GRASS = (CLASS_OF_ID[key] for key in (1, 18, 187, 193))
@@ -18,7 +18,7 @@ def scored(*pairs, region=None):
     scores = PanopticScores()
     for ids, segments in pairs:
         found = numbered(ids, {key: (IDS[index - 1], 1.0) for key, index in FOUND.items()}, ids.shape)
-        scores.add(found, Layout(segments, TRUE), region)
+        scores.add(found, Panoptic(segments, TRUE), region)
     return scores.means()
 
 

@@ -192,7 +192,7 @@ def test_panoptic_backgrounds_keep_their_things(make, tmp_path):
     scene, found = dataset.unfilled(0), dataset[0][1]
     index = [photos.path(i).name for i in range(len(photos))].index(scene.source)
     things = found["masks"][found["iscrowd"] == 0].any(0)
-    assert things.any() and np.array_equal(things, photos.layout(index).segments > 0)
+    assert things.any() and np.array_equal(things, photos.layout(index).ids > 0)
 
 
 def test_distractors_are_never_of_a_labelled_category(root, make):

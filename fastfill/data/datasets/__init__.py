@@ -23,6 +23,7 @@ from fastfill.data.datasets import coco
 from fastfill.errors import InputError
 from fastfill.io.images import DECODER_ERRORS, check_size
 from fastfill.io.orientation import Orientation
+from fastfill.io.panoptic import Panoptic
 
 log = logging.getLogger(__name__)
 
@@ -127,7 +128,7 @@ class Dataset:
         source, index = self._locate(index)
         return source.labelled(index)
 
-    def layout(self, index: int, shape: tuple[int, ...] | None = None) -> coco.Layout | None:
+    def layout(self, index: int, shape: tuple[int, ...] | None = None) -> Panoptic | None:
         """A photo's labels, if it has any, checked against the (H, W) of the upright photo."""
         source, index = self._locate(index)
         if not source.labelled(index):
@@ -139,7 +140,7 @@ class Dataset:
             if not height or not width:
                 height, width = shape or read_pixels(source.path(index)).shape[:2]
             layout = coco.instance_layout(labels, source.categories, height, width)
-        height, width = layout.segments.shape
+        height, width = layout.ids.shape
         if shape and shape != (height, width):
             raise InputError(f"its labels are {width}x{height} but the upright photo is {shape[1]}x{shape[0]}")
         return layout

@@ -3,7 +3,6 @@
 import json
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,14 +13,7 @@ from pycocotools import mask as coder
 from fastfill.errors import InputError
 from fastfill.io.categories import CLASS_OF_ID, NAMES, THINGS, class_named
 from fastfill.io.images import check_size
-
-
-@dataclass(frozen=True)
-class Layout:
-    """A photo's labels. Segments count up from 1 for things and down from -1 for stuff and crowds; 0 is void."""
-
-    segments: np.ndarray  # signed integers [H, W]
-    classes: np.ndarray  # uint8, so ordered that `classes[segments]` is the class map
+from fastfill.io.panoptic import Panoptic
 
 
 class _Image(NamedTuple):
@@ -106,7 +98,7 @@ Categories = dict[str, tuple[int, bool]]
 
 
 def _number(entries: list[list[Any]], categories: Categories) -> tuple[np.ndarray, np.ndarray]:
-    """The `Layout` segment of each (_, category, iscrowd) entry, and the `Layout.classes` table."""
+    """The `Panoptic` segment of each (_, category, iscrowd) entry, and the `Panoptic.classes` table."""
     segments = np.zeros(len(entries), np.int8 if len(entries) < 128 else np.int16)
     classes = np.zeros(len(entries) + 1, np.uint8)
     things = stuff = 0
@@ -119,7 +111,7 @@ def _number(entries: list[list[Any]], categories: Categories) -> tuple[np.ndarra
     return segments, classes
 
 
-def panoptic_layout(labels: list[Any], categories: Categories, folder: Path) -> Layout:
+def panoptic_layout(labels: list[Any], categories: Categories, folder: Path) -> Panoptic:
     name, entries = labels[0]
     numbers, classes = _number(entries, categories)
     listed = {int(entry[0]): number for entry, number in zip(entries, numbers, strict=True)}
@@ -131,7 +123,7 @@ def panoptic_layout(labels: list[Any], categories: Categories, folder: Path) -> 
     if (extra := found - listed.keys() - {0}) and listed.keys() - found:
         raise InputError(f"{name} holds ids {sorted(extra)[:3]} in place of the segment ids in its segments_info")
     table = np.array([listed.get(value, 0) for value in present.tolist()], numbers.dtype)
-    return Layout(table[runs].repeat(np.diff(starts, append=flat.size)).reshape(ids.shape), classes)
+    return Panoptic(table[runs].repeat(np.diff(starts, append=flat.size)).reshape(ids.shape), classes)
 
 
 def segment_ids(path: Path, listed: set[int]) -> np.ndarray:
@@ -173,7 +165,7 @@ def run_lengths(shape: Any, height: int, width: int) -> dict[str, Any] | None:
     return coder.frPyObjects({"size": [height, width], "counts": counts}, height, width)
 
 
-def instance_layout(labels: list[Any], categories: Categories, height: int, width: int) -> Layout:
+def instance_layout(labels: list[Any], categories: Categories, height: int, width: int) -> Panoptic:
     """Paint polygons and run-length masks of a height x width picture, smaller ones on top."""
     numbers, classes = _number(labels, categories)
     pairs = zip(labels, numbers, strict=True)
@@ -181,4 +173,4 @@ def instance_layout(labels: list[Any], categories: Categories, height: int, widt
     segments = np.zeros((height, width), numbers.dtype, order="F")
     for mask, number in sorted(masks, key=lambda pair: -int(coder.area(pair[0]))):
         segments[coder.decode(mask).view(bool)] = number
-    return Layout(np.ascontiguousarray(segments), classes)
+    return Panoptic(np.ascontiguousarray(segments), classes)

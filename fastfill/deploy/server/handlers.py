@@ -26,7 +26,7 @@ from fastfill.io.guides import Guide
 from fastfill.io.images import SUFFIXES, Photo, decode_photo
 from fastfill.io.masks import MASK_FORMATS, check_hole, decode_hole, grow_hole
 from fastfill.io.metadata import COLOUR_KEYS
-from fastfill.io.panoptic import Panoptic, id_colours
+from fastfill.io.panoptic import id_colours
 
 PREVIEW_SIDE = 2560
 OUTLINE_ERROR = 0.0015  # of the root of the photo's area, which is about a pixel of the segmenter's masks
@@ -86,8 +86,8 @@ def layout(editor: Editor, form: schema.LayoutForm) -> Response:
     if form.mask is not None:
         check_hole(hole := decode_hole(opened(form.mask), "mask"), photo)
     found = editor.segmenter.segment(rgb(photo), hole)
-    panoptic, segments = Panoptic.of(found.ids, found.categories), []
-    for each in list_instances(panoptic, found.scores):
+    segments = []
+    for each in list_instances(found):
         stop_if_abandoned()
         box, tolerance = each.box, OUTLINE_ERROR * math.sqrt(found.ids.size)
         segment = schema.Segment(

@@ -64,12 +64,11 @@ class Editor:
         """A photo to edit: a PIL image, an array or a tensor. It is segmented, unless its `layout` is given."""
         photo, restore = _as_photo(image)
         if layout is None:
-            found = self.segmenter.segment(rgb(photo))
-            return Scene(self, photo, restore, Panoptic.of(found.ids, found.categories), found.scores)
+            return Scene(self, photo, restore, self.segmenter.segment(rgb(photo)))
         if not isinstance(layout, Guide):
             raise InputError(f"the layout must be a fastfill.Guide, got {type(layout).__name__}")
         layout.check_size(photo.pixels.shape[:2])
-        return Scene(self, photo, restore, Panoptic.from_guide(layout), {})
+        return Scene(self, photo, restore, Panoptic.from_guide(layout))
 
     def auto(self, image: Any, mask: Any, method: str | None = None) -> Edit:
         """Find the layout under `mask`, by default with "refill". `.fill(seed)` then fills the hole under it."""
@@ -82,10 +81,8 @@ class Editor:
     def predict_layout(self, photo: Photo, hole: np.ndarray, method: str | None = None) -> Panoptic:
         """The whole layout, from the pixels outside `hole`: "refill" segments a first fill, "predict" does without."""
         if self.choose_method(method, "predict") == "refill":
-            found = self.segmenter.segment(rgb(self.first_model.fill_photo(photo, hole)[0]))
-        else:
-            found = self.segmenter.segment(rgb(photo), hole)
-        return Panoptic.of(found.ids, found.categories)
+            return self.segmenter.segment(rgb(self.first_model.fill_photo(photo, hole)[0]))
+        return self.segmenter.segment(rgb(photo), hole)
 
     def choose_method(self, method: str | None, default: str, others: tuple[str, ...] = ()) -> str:
         """One of `METHODS` or `others`. A first model implies "refill"."""

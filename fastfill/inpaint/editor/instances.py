@@ -38,7 +38,7 @@ Choice = str | int | tuple[int, int] | Instance | Image.Image | np.ndarray
 """A class name, for all its instances; an instance or its number; a point (x, y); or a mask, as an exact outline."""
 
 
-def list_instances(layout: Panoptic, scores: dict[int, float]) -> list[Instance]:
+def list_instances(layout: Panoptic) -> list[Instance]:
     """Things and then stuff, each from the largest, numbered from 1."""
     areas, things = layout.areas, layout.things
     order = [segment for segment in np.lexsort((-areas, ~things)).tolist() if segment and areas[segment]]
@@ -47,7 +47,7 @@ def list_instances(layout: Panoptic, scores: dict[int, float]) -> list[Instance]
         box, name = bounds(layout.ids == segment), name_of(layout.classes[segment])
         assert box is not None
         thing, area = bool(things[segment]), int(areas[segment])
-        instances.append(Instance(number, name, thing, scores.get(segment), box, area, segment))
+        instances.append(Instance(number, name, thing, layout.scores.get(segment), box, area, segment))
     return instances
 
 

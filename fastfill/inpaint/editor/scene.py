@@ -88,11 +88,10 @@ class Scene:
     photo: Photo
     restore: Callable[[Photo], Any]
     layout: Panoptic
-    scores: dict[int, float]
 
     @cached_property
     def instances(self) -> list[Instance]:
-        return list_instances(self.layout, self.scores)
+        return list_instances(self.layout)
 
     def draw(self) -> Image.Image:
         """The photo with its instances outlined and numbered."""

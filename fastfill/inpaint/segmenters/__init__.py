@@ -11,17 +11,17 @@ from fastfill.errors import InputError
 from fastfill.inpaint import MODEL_FILE
 from fastfill.inpaint.segmenters.dino_head import KernelSegmenter
 from fastfill.inpaint.segmenters.hub import HubSegmenter
-from fastfill.inpaint.segmenters.segmentation import Segmentation
+from fastfill.io.panoptic import Panoptic
 from fastfill.models.file import BUNDLED_SEGMENTER, load_head
 from fastfill.models.hub import is_hub_id
 from fastfill.models.segmenter import Tokens
 from fastfill.runtime.devices import choose_device
 
-__all__ = ["Segmentation", "Segmenter", "load_segmenter", "locate"]
+__all__ = ["Segmenter", "load_segmenter", "locate"]
 
 
 class Segmenter(Protocol):
-    def segment(self, pixels: np.ndarray, hole: np.ndarray | None = None) -> Segmentation:
+    def segment(self, pixels: np.ndarray, hole: np.ndarray | None = None) -> Panoptic:
         """The layout of uint8 [H, W, 3] RGB pixels. Any thread may call this.
 
         Where bool [H, W] `hole` is true the pixels do not count, and the layout is predicted from around them.

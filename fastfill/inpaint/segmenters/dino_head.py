@@ -7,8 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastfill.inpaint.segmenters.segmentation import Segmentation, check, network_input, numbered, reduced
+from fastfill.inpaint.segmenters.segmentation import check, network_input, numbered, reduced
 from fastfill.io.categories import IDS, THINGS
+from fastfill.io.panoptic import Panoptic
 from fastfill.models.segmenter import FINE, Prediction, SegmenterHead, Tokens
 from fastfill.processes import Lock, PickledByValue
 
@@ -31,7 +32,7 @@ class KernelSegmenter(PickledByValue):
         self.threshold = THRESHOLD if threshold is None else threshold
         self._lock = Lock()
 
-    def segment(self, pixels: np.ndarray, hole: np.ndarray | None = None) -> Segmentation:
+    def segment(self, pixels: np.ndarray, hole: np.ndarray | None = None) -> Panoptic:
         check(pixels, hole)
         patch, (height, width) = self.tokens.patch, pixels.shape[:2]
         cells = (self.head.config.size / patch) ** 2
@@ -44,7 +45,7 @@ class KernelSegmenter(PickledByValue):
         return decode(prediction, rows, (height, width), self.threshold)
 
 
-def decode(prediction: Prediction, rows: int, shape: tuple[int, int], threshold: float = THRESHOLD) -> Segmentation:
+def decode(prediction: Prediction, rows: int, shape: tuple[int, int], threshold: float = THRESHOLD) -> Panoptic:
     """The layout, of size `shape`, of the one image in `prediction`, which is `rows` cells high."""
     odds = _pooled(prediction, prediction.kernels[0], prediction.classes[0].mean(1).softmax(1), rows)
     things, thing_classes, thing_scores = _things(prediction, odds, rows, threshold)

@@ -9,8 +9,9 @@ import torch
 import torch.nn.functional as F
 
 from fastfill.errors import InputError
-from fastfill.inpaint.segmenters.segmentation import Segmentation, check, network_input, numbered, reduced
+from fastfill.inpaint.segmenters.segmentation import check, network_input, numbered, reduced
 from fastfill.io.categories import CLASS_OF_ID, IDS, class_named, is_thing
+from fastfill.io.panoptic import Panoptic
 from fastfill.models.hub import load_whole, opening
 from fastfill.models.segmenter import smooth_over
 from fastfill.processes import Lock, PickledByValue
@@ -33,7 +34,7 @@ class HubSegmenter(PickledByValue):
         if "label_ids_to_fuse" in inspect.signature(self._finish).parameters:
             self._options["label_ids_to_fuse"] = set()  # after fusing stuff it gives out ids that are already taken
 
-    def segment(self, pixels: np.ndarray, hole: np.ndarray | None = None) -> Segmentation:
+    def segment(self, pixels: np.ndarray, hole: np.ndarray | None = None) -> Panoptic:
         check(pixels, hole)
         image, hidden = network_input(pixels, hole, reduced(pixels.shape, SEEN))
         image = image if hidden is None else smooth_over(image, hidden)

@@ -1,7 +1,6 @@
-"""A segmenter's result, and the steps before and after the network that all segmenters share."""
+"""The steps before and after the network that all segmenters share."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 import cv2
 import numpy as np
@@ -9,24 +8,10 @@ import torch
 from torch import Tensor
 
 from fastfill.errors import InputError
-from fastfill.io.guides import Guide, nearest
+from fastfill.io.guides import nearest
+from fastfill.io.panoptic import Panoptic
 
 DRAWN = 640  # masks are drawn in at most this many pixels squared, and their ids enlarged from there
-
-
-@dataclass(frozen=True, eq=False)
-class Segmentation:
-    """A photo's panoptic layout: a segment for each thing, and one for each class of stuff."""
-
-    ids: np.ndarray
-    """int32 [H, W]: segment ids, which count up from 1. 0 is void."""
-    categories: dict[int, int]
-    """{segment id: COCO category id}, for exactly the segments in `ids`."""
-    scores: dict[int, float]
-    """{segment id: confidence from 0 to 1}."""
-
-    def guide(self) -> Guide:
-        return Guide.from_panoptic(self.ids, self.categories)
 
 
 def check(pixels: np.ndarray, hole: np.ndarray | None) -> None:
@@ -56,13 +41,13 @@ def reduced(shape: tuple[int, ...], side: int = DRAWN) -> tuple[int, int]:
     return max(1, round(shape[0] * scale)), max(1, round(shape[1] * scale))
 
 
-def numbered(ids: np.ndarray, segments: Mapping[int, tuple[int, float]], shape: tuple[int, ...]) -> Segmentation:
+def numbered(ids: np.ndarray, segments: Mapping[int, tuple[int, float]], shape: tuple[int, ...]) -> Panoptic:
     """From ids of 0 or more at the drawn size and {id: (COCO category id, score)}. An id that is not listed is void."""
     areas = np.bincount(ids.ravel())
     present = [segment for segment in np.flatnonzero(areas).tolist() if segment in segments]
     table = np.zeros(len(areas), np.int32)
     table[present] = np.arange(1, len(present) + 1)
-    return Segmentation(
+    return Panoptic.of(
         nearest(table[ids], shape[0], shape[1]),
         {new: segments[old][0] for new, old in enumerate(present, 1)},
         {new: segments[old][1] for new, old in enumerate(present, 1)},

@@ -25,7 +25,7 @@ class Labels(NamedTuple):
 
     @classmethod
     def of(cls, segments: Tensor, classes: Tensor) -> "Labels":
-        """From a batch's `Layout` segments and classes."""
+        """From a batch's segment ids and classes."""
         segments, classes = segments.int(), classes.int()
         things_only = (segments > 0).flatten(1).any(1) & ~((segments < 0) & _not_thing(classes)).flatten(1).any(1)
         crowd = (segments < 0) & (classes <= THINGS)

@@ -9,12 +9,10 @@ from PIL import Image
 from torch import Tensor
 
 from fastfill.data.datasets import Dataset
-from fastfill.data.datasets.coco import Layout
 from fastfill.data.loader import Batch
 from fastfill.data.plan import stream
 from fastfill.inpaint.editor import instances
 from fastfill.inpaint.segmenters.dino_head import KernelSegmenter
-from fastfill.inpaint.segmenters.segmentation import Segmentation
 from fastfill.io.panoptic import Panoptic
 from fastfill.metrics.panoptic import PanopticScores
 from fastfill.models.segmenter import FINE, SegmenterHead, Tokens
@@ -81,7 +79,7 @@ class LayoutValidation(Validation):
 
     def _layouts(
         self, head: SegmenterHead, count: int, rank: int, world: int
-    ) -> Iterator[tuple[np.ndarray, Segmentation, Layout]]:
+    ) -> Iterator[tuple[np.ndarray, Panoptic, Panoptic]]:
         segmenter = KernelSegmenter(head, self.tokens, self.cluster.device)
         for index, batch in self.samples(count, rank, world):
             hole = batch.hole[0, 0].bool().cpu().numpy() & bool(index % 2)
@@ -89,7 +87,7 @@ class LayoutValidation(Validation):
             segments = batch.segments[0].cpu().numpy()
             classes = np.zeros(int(segments.max(initial=0)) - int(segments.min(initial=0)) + 1, np.uint8)
             classes[segments] = batch.classes[0].cpu().numpy()
-            yield pixels, segmenter.segment(pixels, hole), Layout(segments, classes)
+            yield pixels, segmenter.segment(pixels, hole), Panoptic(segments, classes)
 
     def scores(self, generator: SegmenterHead) -> dict[str, float]:
         scores = PanopticScores()
@@ -102,8 +100,7 @@ class LayoutValidation(Validation):
         """A column per sample: the layout that was found, and the true one."""
         columns = []
         for pixels, found, truth in self._layouts(generator, SHOWN, 0, 1):
-            true = Panoptic(truth.segments.astype(np.int32) % len(truth.classes), truth.classes)
-            layouts = Panoptic.of(found.ids, found.categories), true
+            layouts = found, truth.counted_up()
             pictures = [np.asarray(instances.draw(pixels, x, instances.list_instances(x, {}))) for x in layouts]
             columns.append(np.vstack(pictures))
         return write_grid(Image.fromarray(np.hstack(columns)), path)

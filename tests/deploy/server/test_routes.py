@@ -23,7 +23,6 @@ from fastfill.inpaint import Inpainter
 from fastfill.inpaint.editor import Editor
 from fastfill.io.categories import CLASS_OF_ID, IDS
 from fastfill.io.images import decode_photo
-from fastfill.io.panoptic import Panoptic
 
 PHOTO, HOLE = noise(40, 56, 3) // 2, box((40, 56), 10, 22, 20, 32)
 STROKE = {"tool": "hole", "lines": [[[20, 20], [36, 20]]], "width": 10}
@@ -186,7 +185,7 @@ def test_a_crossing_outline_is_filled_by_the_even_odd_rule(seed):
 
 
 def test_classes_are_painted_at_once_as_they_would_be_in_turn():
-    layout = Panoptic.of(RedCars().segment(PHOTO).ids, {1: SKY, 2: CAR})
+    layout = RedCars().segment(PHOTO)
     painting, expected = noise(40, 56) % 134, layout
     for index in np.unique(painting)[1:].tolist():
         expected = expected.painted(painting == index, index)
