@@ -101,6 +101,6 @@ class LayoutValidation(Validation):
         columns = []
         for pixels, found, truth in self._layouts(generator, SHOWN, 0, 1):
             layouts = found, truth.counted_up()
-            pictures = [np.asarray(instances.draw(pixels, x, instances.list_instances(x, {}))) for x in layouts]
+            pictures = [np.asarray(instances.draw(pixels, x, instances.list_instances(x))) for x in layouts]
             columns.append(np.vstack(pictures))
         return write_grid(Image.fromarray(np.hstack(columns)), path)
