@@ -4,6 +4,8 @@ import cv2
 import numpy as np
 from fill_helpers import box, noise
 
+from fastfill.io.panoptic import Panoptic
+
 SHAPE = (48, 64)
 PERSON, DOG, SKY, GRASS = 1, 18, 187, 193
 COLOURS = {SKY: (40, 90, 220), GRASS: (40, 200, 40), DOG: (220, 40, 40), PERSON: (220, 200, 180)}
