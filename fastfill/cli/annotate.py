@@ -8,7 +8,7 @@ import typer
 from typer import Option
 
 from fastfill.cli.console import say
-from fastfill.cli.fill import Device, Overwrite, Segmenter
+from fastfill.cli.options import Device, Overwrite, Segmenter
 from fastfill.cli.startup import loading
 from fastfill.errors import InputError
 

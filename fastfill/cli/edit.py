@@ -11,7 +11,18 @@ from typing import Annotated, Any
 import typer
 
 from fastfill.cli.console import show
-from fastfill.cli.fill import Device, FirstModel, Labels, Method, Model, Overwrite, Quality, SaveLayout, Seed, Segmenter
+from fastfill.cli.options import (
+    Device,
+    FirstModel,
+    Labels,
+    Method,
+    Model,
+    Overwrite,
+    Quality,
+    SaveLayout,
+    Seed,
+    Segmenter,
+)
 
 edit = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Edit a photo by its layout.")
 

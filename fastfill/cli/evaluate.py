@@ -10,7 +10,7 @@ import typer
 from typer import Option
 
 from fastfill.cli.console import say, show
-from fastfill.cli.fill import Overwrite
+from fastfill.cli.options import Overwrite
 from fastfill.cli.startup import loading
 from fastfill.errors import InputError
 

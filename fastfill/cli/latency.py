@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from fastfill.cli.export import parse_size
-from fastfill.cli.fill import Device
+from fastfill.cli.options import Device
 
 
 def latency(

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from fastfill.cli.fill import Device, Model, Overwrite
+from fastfill.cli.options import Device, Model, Overwrite
 from fastfill.cli.tuning import FineTune
 from fastfill.paste.config import BLENDS, PasteConfig, read_description
 

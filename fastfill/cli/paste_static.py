@@ -9,7 +9,7 @@ from typer import Option
 
 import fastfill
 from fastfill.cli.console import say
-from fastfill.cli.fill import Device, Model, Overwrite
+from fastfill.cli.options import Device, Model, Overwrite
 from fastfill.cli.paste import Counts, Images
 from fastfill.cli.tuning import FineTune, fine_tuned
 from fastfill.errors import InputError

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from fastfill.cli.console import hush_transformers, say
-from fastfill.cli.fill import Device, Model
+from fastfill.cli.options import Device, Model
 from fastfill.cli.startup import loading
 from fastfill.deploy.server.limits import Limits
 from fastfill.errors import require
