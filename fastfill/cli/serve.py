@@ -25,8 +25,8 @@ def serve(
     allow_host: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="A host name that clients use for this server. Repeatable.")
     ] = None,
-    max_megabytes: Annotated[float, typer.Option(min=0.001, max=4000, help="Of one request.")] = Limits.megabytes,
-    max_megapixels: Annotated[float, typer.Option(min=0.001, max=256, help="Of each picture.")] = Limits.megapixels,
+    max_megabytes: Annotated[float, typer.Option(min=0.001, max=4000, help="The largest request.")] = Limits.megabytes,
+    max_megapixels: Annotated[float, typer.Option(min=0.001, max=256, help="The largest image.")] = Limits.megapixels,
     queue: Annotated[int, typer.Option(min=1, help="Requests of each size held; one more gets 503.")] = Limits.queue,
     workers: Annotated[
         int | None,

@@ -15,7 +15,7 @@ from fastfill.io.masks import hole_in
 
 
 def as_hole(mask: Any, image_shape: tuple[int, ...] = ()) -> np.ndarray:
-    """The bool [H, W] hole of a mask, or of a stack of masks. `image_shape` settles which axis a stack runs along."""
+    """Return the bool [H, W] hole of a mask or a stack of masks. `image_shape` tells which axis a stack runs along."""
     if isinstance(mask, Image.Image):
         return hole_in(Photo.from_pil(mask))
     array = _array(mask, "mask")
@@ -31,7 +31,7 @@ def as_hole(mask: Any, image_shape: tuple[int, ...] = ()) -> np.ndarray:
         raise InputError("the mask must hold finite numbers that are not negative, with 0 for what to keep")
     if array.dtype == bool:
         return array.max(2, initial=False)
-    if _is_picture(array := np.atleast_3d(array)):
+    if _is_image(array := np.atleast_3d(array)):
         return hole_in(Photo(array, MODES[array.shape[2]]))
     hole = np.zeros(array.shape[:2], bool)
     for index in range(array.shape[2]):
@@ -45,8 +45,8 @@ def _stacked_first(shape: tuple[int, ...], image_shape: tuple[int, ...]) -> bool
     return first if first != last else shape[0] == 1 or (shape[2] > 4 and shape[0] <= shape[2])
 
 
-def _is_picture(planes: np.ndarray) -> bool:
-    """Whether [H, W, N] `planes` are the channels of one picture, and not a mask for each of N instances."""
+def _is_image(planes: np.ndarray) -> bool:
+    """Whether [H, W, N] `planes` are the channels of one image, and not a mask for each of N instances."""
     count = planes.shape[2]
     if count in (1, 3) or count not in MODES:
         return count in MODES  # three planes mark the same pixels either way
@@ -61,7 +61,7 @@ def _is_picture(planes: np.ndarray) -> bool:
 
 
 def as_photo(image: Any, hole: np.ndarray) -> tuple[Photo, Callable[[Photo], Any]]:
-    """The photo, and the function that turns a photo back into the kind, layout and dtype of `image`."""
+    """Convert `image` to a `Photo`, and return it with the function that converts back to its type and shape."""
     if isinstance(image, Image.Image):
         return Photo.from_pil(image), Photo.to_pil
     array = _array(image, "image")
@@ -69,7 +69,7 @@ def as_photo(image: Any, hole: np.ndarray) -> tuple[Photo, Callable[[Photo], Any
     planar = pixels.ndim == 3 and pixels.shape[:2] != hole.shape and len(pixels) <= 4
     pixels = np.moveaxis(pixels, 0, 2) if planar else pixels[..., None] if pixels.ndim == 2 else pixels
     if pixels.ndim != 3 or pixels.shape[2] not in MODES:
-        raise InputError(f"the image must be one H x W x C or C x H x W picture, got shape {array.shape}")
+        raise InputError(f"the image must be one H x W x C or C x H x W image, got shape {array.shape}")
     check_size(pixels.shape[1], pixels.shape[0])
     if pixels.dtype not in (np.uint8, np.uint16) and pixels.dtype.kind != "f":
         raise InputError(f"the image must be uint8, uint16 or floats from 0 to 1, got {pixels.dtype}")

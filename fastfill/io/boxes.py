@@ -21,6 +21,7 @@ class Box(NamedTuple):
         return self.y1 - self.y0, self.x1 - self.x0
 
     def grown(self, margin: int, shape: tuple[int, ...]) -> "Box":
+        """Add `margin` on every side, within an image of `shape` = (H, W)."""
         x0, y0, x1, y1 = self
         return Box(max(x0 - margin, 0), max(y0 - margin, 0), min(x1 + margin, shape[1]), min(y1 + margin, shape[0]))
 
@@ -31,16 +32,16 @@ class Box(NamedTuple):
         return Box(*(factor * edge for edge in self))
 
     def reduced(self, factor: int) -> "Box":
-        """The smallest box that holds this one when `scaled`."""
+        """Return the smallest box that holds this one when `scaled` by `factor`."""
         return Box(self.x0 // factor, self.y0 // factor, -(-self.x1 // factor), -(-self.y1 // factor))
 
     def within(self, outer: "Box") -> "Box":
-        """This box as seen from the corner of `outer`."""
+        """Return this box relative to the corner of `outer`."""
         return Box(self.x0 - outer.x0, self.y0 - outer.y0, self.x1 - outer.x0, self.y1 - outer.y0)
 
 
 def bounds(mask: np.ndarray, box: Box | None = None) -> Box | None:
-    """The tight box around what is true within `box`, if anything is."""
+    """Return the tight box around the true pixels of [H, W] `mask` within `box`, or None if there are none."""
     box = box or Box(0, 0, mask.shape[1], mask.shape[0])
     x, y, width, height = cv2.boundingRect(np.ascontiguousarray(mask[box.slices]).view(np.uint8))
     return Box(box.x0 + x, box.y0 + y, box.x0 + x + width, box.y0 + y + height) if width else None

@@ -43,12 +43,12 @@ _UNKNOWN = ("unknown", "void", "unlabeled", "unlabelled", "background", "ignore"
 
 
 def class_named(name: str) -> int:
-    """The class of a name, in any case and with or without COCO's suffixes ("Sky", "sky-other-merged"); else 0."""
+    """Look up a class by name, in any case and with or without COCO's suffixes. An unknown name gives 0."""
     return _CLASS_OF_NAME.get(_plain(name), 0)
 
 
 def class_of(category: str | int) -> int:
-    """The class of a name or a COCO category id, as a user gave it. "unknown" and 0 are class 0."""
+    """Look up a class by name or COCO category id, as a user gave it. "unknown" and 0 are class 0."""
     text = str(category).strip().removesuffix(".0")
     if text.isdecimal():
         if int(text) not in CLASS_OF_ID:
@@ -64,7 +64,7 @@ def class_of(category: str | int) -> int:
 
 
 def name_of(index: int) -> str:
-    """A class's name without COCO's suffixes."""
+    """Return a class's name without COCO's suffixes."""
     return _plain(NAMES[index - 1]) if index else _UNKNOWN[0]
 
 

@@ -25,6 +25,7 @@ NEW_JPEG = {"quality": 95, "subsampling": 0}
 
 
 def format_of(path: Path) -> str:
+    """Return the format that a file's name asks for."""
     if path.suffix.lower() not in SUFFIXES:
         raise InputError(f"{path}: the name must end in .jpg, .png, .webp, .tif, .heic or .avif")
     return SUFFIXES[path.suffix.lower()]
@@ -48,6 +49,7 @@ def check_writable(photo: Photo, format: str, quality: int | None = None) -> Non
 
 
 def write_photo(photo: Photo, path: str | os.PathLike[str], format: str, quality: int | None = None) -> None:
+    """Encode `photo`, and write it atomically."""
     write_encoded(encode(photo, format, quality), path)
 
 
@@ -57,7 +59,7 @@ def write_encoded(data: bytes, path: str | os.PathLike[str]) -> None:
 
 
 def encode(photo: Photo, format: str, quality: int | None = None) -> bytes:
-    """The file's bytes. `quality`, 1 to 100, overrides the photo's own, and makes a WebP lossy."""
+    """Encode `photo` as a file's bytes. `quality`, 1 to 100, overrides its own, and makes a WebP lossy."""
     check_writable(photo, format, quality)
     if photo.mode == "CMYK" and format not in ("JPEG", "TIFF"):
         photo = _to_srgb(photo)

@@ -32,7 +32,7 @@ class Guide:
 
     @classmethod
     def from_panoptic(cls, ids: ArrayLike, categories: Mapping[int, int]) -> Guide:
-        """From H x W segment ids and {segment id: COCO category id}. Segment 0 is unknown unless it is listed."""
+        """Make a guide of [H, W] segment ids and {segment id: COCO category id}. Segment 0 is unknown by default."""
         segments = _integers(ids, "segment ids")
         present = np.unique(segments)
         listed = {0: 0} | {int(segment): int(category) for segment, category in categories.items()}
@@ -43,14 +43,14 @@ class Guide:
 
     @classmethod
     def from_classes(cls, classes: ArrayLike) -> Guide:
-        """From H x W COCO category ids, with 0 for unknown."""
+        """Make a guide of [H, W] COCO category ids, with 0 for unknown."""
         categories = _integers(classes, "category ids")
         present = np.unique(categories)
         return cls(_classes(present.tolist())[np.searchsorted(present, categories)])
 
     @classmethod
     def from_edges(cls, edges: ArrayLike) -> Guide:
-        """From an H x W bool map that is true on the lines. Thick lines are thinned to one pixel."""
+        """Make a guide of a bool [H, W] map that is true on the lines. Thick lines are thinned to one pixel."""
         lines = _integers(edges, "edges")
         if np.any((lines != 0) & (lines != lines.max())):
             raise InputError("edges must be true or false, but the map has grey levels; threshold it first")
@@ -74,7 +74,7 @@ class Guide:
             raise InputError(f"the guide is {sizes[0]} but the upright photo is {sizes[1]}")
 
     def planes(self, box: Sequence[int] | None = None, size: Sequence[int] | None = None) -> np.ndarray:
-        """uint8 [3, h, w] for the crop `box` = (x0, y0, x1, y1), resized to `size` = (h, w).
+        """Return the uint8 [3, h, w] planes of the crop `box` = (x0, y0, x1, y1), resized to `size` = (h, w).
 
         Lines are found after resizing, so they are as wide at every scale as they were in training.
         """

@@ -45,7 +45,7 @@ class Photo:
     info: dict[str, Any] = field(default_factory=dict)
     """Metadata, as `clean_info` gives it."""
     indexed: Image.Image | None = None
-    """The same picture in mode "P" or "1", if it came so."""
+    """The same image in mode "P" or "1", if it came so."""
     format: str | None = None
     lossy: dict[str, Any] | None = None
     """If it came in a lossy format, the options for `Image.save` that give the same quality."""
@@ -87,7 +87,7 @@ class Photo:
         return cls(pixels, mode, clean_info(image, (pixels.shape[1], pixels.shape[0])), indexed)
 
     def to_pil(self) -> Image.Image:
-        """Pillow has 16 bits for grey only, and a 16-bit photo of another mode comes back with 8."""
+        """Convert to a PIL image. Pillow has 16 bits for grey only, so any other mode comes back with 8."""
         if self.indexed is not None:
             image = self.indexed.copy()
         elif self.mode == "L" and self.pixels.dtype == np.uint16:
@@ -104,7 +104,7 @@ class Photo:
         return replace(self, pixels=cv2.convertScaleAbs(self.pixels, alpha=255 / self.white).reshape(self.pixels.shape))
 
     def edited(self, pixels: np.ndarray, hole: np.ndarray) -> Photo:
-        """This photo with `pixels`, which differ from its own only in `hole`."""
+        """Return a copy with [H, W, C] `pixels`, which differ from this one's only in bool [H, W] `hole`."""
         if self.indexed is None or not hole.any():
             return replace(self, pixels=pixels)
         # Only entries in use outside the hole may be taken: the others are the colours of what was removed.
@@ -126,18 +126,19 @@ def read_photo(path: str | os.PathLike[str], formats: Sequence[str] = FORMATS) -
 
 
 def decode_photo(file: BinaryIO, name: str, formats: Sequence[str] = FORMATS) -> Photo:
-    """As `read_photo`, from an open file that errors call `name`."""
+    """Decode an open file, which errors call `name`."""
     with _refusing(name, formats):
         return _decode(file, formats)
 
 
 def stored_size(file: BinaryIO, name: str, formats: Sequence[str] = FORMATS) -> tuple[int, int]:
-    """The width and height in an open file's header, before any EXIF rotation. No pixel is decoded."""
+    """Read the width and height from an open file's header, before any EXIF rotation. No pixel is decoded."""
     with _refusing(name, formats):
         return Image.open(file, formats=tuple(formats)).size
 
 
 def check_size(width: int, height: int) -> None:
+    """Refuse an image of no pixels, or of over `MAX_PIXELS`."""
     if not 0 < width * height <= MAX_PIXELS:
         raise InputError(f"{width}x{height} pixels is outside the limit of 1 pixel to {MAX_PIXELS // 10**6} megapixels")
 
@@ -157,7 +158,7 @@ def _refusing(name: str, formats: Sequence[str]) -> Iterator[None]:
 def _decode(file: BinaryIO, formats: Sequence[str]) -> Photo:
     image = Image.open(file, formats=tuple(formats))
     check_size(*image.size)
-    kind = "JPEG" if image.format == "MPO" else image.format  # the further pictures of an MPO are previews
+    kind = "JPEG" if image.format == "MPO" else image.format  # the further images of an MPO are previews
     if kind != "JPEG" and (frames := _count_frames(image)) > 1:
         raise InputError(f"holds {frames} frames or pages; save each as a file of its own")
     if kind == "PNG":

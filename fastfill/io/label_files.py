@@ -20,18 +20,18 @@ if hasattr(os, "register_at_fork"):  # or a child could inherit it held
     os.register_at_fork(before=_opening.acquire, after_in_parent=_opening.release, after_in_child=_opening.release)
 
 
-def read_labels(path: Path, picture: Path) -> Any:
-    """The file's content. Of a dataset's many annotations, it has only those of `picture`."""
+def read_labels(path: Path, image: Path) -> Any:
+    """Parse a JSON file. Of a dataset's many annotations, only those of `image` are returned."""
     status = path.stat()
-    if path == picture.with_suffix(".json") or abs(time.time() - status.st_mtime) < SETTLED:
-        return _File(path).labels(picture.name)
+    if path == image.with_suffix(".json") or abs(time.time() - status.st_mtime) < SETTLED:
+        return _File(path).labels(image.name)
     with _opening:
         file = _shared(path.absolute(), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-    return file.labels(picture.name)
+    return file.labels(image.name)
 
 
 def by_name(annotations: list[Any]) -> dict[str, list[Any]]:
-    """The annotations of each picture, by its name without folders."""
+    """Group annotations by their image's name, without folders."""
     found = defaultdict(list)
     for each in annotations:
         found[each["file_name"].replace("\\", "/").split("/")[-1]].append(each)

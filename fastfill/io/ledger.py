@@ -31,7 +31,7 @@ class Outputs:
         self._check(paths)
 
     def writing(self, path: Path) -> AbstractContextManager[Path]:
-        """As `atomic`, and the file is entered in its folder's ledger."""
+        """Write as `atomic` does, and enter the file in its folder's ledger."""
         return atomic(path, partial(self._committing, path))
 
     def write(self, path: Path, data: bytes) -> None:
@@ -61,7 +61,7 @@ class Outputs:
             more = f" (and {len(foreign) - 1:,} more)" if len(foreign) > 1 else ""
             raise InputError(
                 f"this would overwrite {foreign[0]}{more}, which fastfill did not write or which has changed since; "
-                "choose another output, or give --overwrite"
+                "choose another output, or use `overwrite`"
             )
 
 
@@ -111,7 +111,7 @@ def _digest(path: Path) -> str:
 
 
 def digest_of(path: Path) -> str | None:
-    """None for what is not a readable file. A pipe is never opened."""
+    """Hash a file, or return None for what is not a readable file. A pipe is never opened."""
     with suppress(OSError):
         return _digest(path) if path.is_file() else None
     return None

@@ -8,7 +8,7 @@ _NUMBERED = re.compile(r"(.+)[_.-]mask\d+")
 
 
 def stem_without(path: Path, role: str) -> str:
-    """The stem in lower case, less an ending such as "_mask", "-mask" or ".mask" for the `role` "mask"."""
+    """Return the stem in lower case, less an ending such as "_mask", "-mask" or ".mask" for that `role`."""
     return re.sub(rf"[_.-]{role}$", "", path.stem.lower())
 
 
@@ -33,6 +33,6 @@ class MaskNames:
         return self.photo_stem(path) != path.stem.lower()
 
     def photo_stem(self, path: Path) -> str:
-        """What a photo's name and those of its masks have in common."""
+        """Return what a photo's name and those of its masks have in common."""
         numbered = _NUMBERED.fullmatch(path.stem.lower())
         return numbered[1] if numbered and numbered[1] in self._stems else stem_without(path, "mask")

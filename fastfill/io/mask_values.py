@@ -16,7 +16,7 @@ MOST_SOFT = 0.15  # blended or noisy pixels for each edge in a class map; COCO's
 
 
 def marked(values: np.ndarray, invert: bool = False) -> np.ndarray:
-    """Bool [H, W] from a mask's [H, W, C] `values`. With `invert`, the mask marks what to keep, or is dark on white."""
+    """Return bool [H, W] from a mask's [H, W, C] `values`. `invert` is for one that marks what to keep."""
     level = functools.reduce(np.maximum, np.moveaxis(values, 2, 0))
     peak = level.max()
     if level.dtype.kind == "f" and peak <= 1:

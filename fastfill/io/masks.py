@@ -16,13 +16,13 @@ MASK_SUFFIXES = (*SUFFIXES, ".pbm", ".pgm", ".ppm")
 
 
 def read_hole(path: str | os.PathLike[str], invert: bool = False, grow: int = 0) -> np.ndarray:
-    """The hole in a mask file, as bool [H, W]."""
+    """Read a mask file as a bool [H, W] hole, grown by `grow` pixels."""
     with Path(path).open("rb") as file:
         return decode_hole(file, str(path), invert, grow)
 
 
 def decode_hole(file: BinaryIO, name: str, invert: bool = False, grow: int = 0) -> np.ndarray:
-    """As `read_hole`, from an open file that errors call `name`."""
+    """Do as `read_hole` with an open file, which errors call `name`."""
     mask = decode_photo(file, name, MASK_FORMATS)
     try:
         hole = hole_in(mask, invert)
@@ -32,12 +32,12 @@ def decode_hole(file: BinaryIO, name: str, invert: bool = False, grow: int = 0) 
 
 
 def hole_in(mask: Photo, invert: bool = False) -> np.ndarray:
-    """Bool [H, W], true where the mask is white, holds a class or, if it was painted on a clear layer, is opaque."""
+    """Return bool [H, W], true where the mask is white, holds a class or, on a clear layer, is opaque."""
     if mask.mode == "CMYK":
         return hole_in(Photo.from_pil(mask.to_pil().convert("RGB")), invert)
     if mask.alpha is None or mask.alpha.min() == mask.alpha.max() > 0:
         hole = marked(mask.colour, invert)
-        if _coloured_share(mask) > 0.5 and _tones(mask.colour[::4, ::4].max(2), mask.white)[1] > 0.25:
+        if _coloured_fraction(mask) > 0.5 and _tones(mask.colour[::4, ::4].max(2), mask.white)[1] > 0.25:
             raise InputError("this mask looks like a photo; give the photo first, then a mask that is white on black")
         return hole
     hole = marked(mask.alpha[..., None])
@@ -59,6 +59,7 @@ def grow_hole(hole: np.ndarray, margin: int) -> np.ndarray:
 
 
 def check_hole(hole: np.ndarray, photo: Photo) -> None:
+    """Refuse a hole of another size than `photo`, or one that covers all of it."""
     (height, width), expected = hole.shape, photo.pixels.shape[:2]
     if hole.shape != expected:
         turned = "; draw the mask on the photo as a viewer shows it" if (width, height) == expected else ""
@@ -68,12 +69,12 @@ def check_hole(hole: np.ndarray, photo: Photo) -> None:
 
 
 def _tones(level: np.ndarray, white: int) -> np.ndarray:
-    """The shares of dark, middle and light values."""
+    """The fractions of dark, middle and light values."""
     return np.histogram(level, np.array([0, 0.125, 0.875, 1]) * white)[0] / max(level.size, 1)
 
 
-def _coloured_share(mask: Photo) -> float:
-    """The share of pixels that are neither grey nor of one of the flat colours that a mask is painted in."""
+def _coloured_fraction(mask: Photo) -> float:
+    """The fraction of pixels that are neither grey nor of one of the flat colours that a mask is painted in."""
     if mask.colour.shape[2] == 1:
         return 0
     steps = np.s_[:: max(1, len(mask.colour) // 64), :: max(1, mask.colour.shape[1] // 64)]

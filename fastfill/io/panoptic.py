@@ -13,7 +13,7 @@ from fastfill.io.categories import CLASS_OF_ID, IDS, THINGS, is_thing
 from fastfill.io.guides import Guide
 from fastfill.io.masks import grow_hole
 
-LEAST_SHOWING = 0.25  # a thing predicted in a hole must have this share of its area on a known thing of its class
+LEAST_SHOWING = 0.25  # a thing predicted in a hole must have this fraction of its area on a known one of its class
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,14 +29,14 @@ class Panoptic:
 
     @classmethod
     def of(cls, ids: np.ndarray, categories: dict[int, int], scores: dict[int, float] | None = None) -> Panoptic:
-        """From segment ids that count up from 1, and {segment id: COCO category id}."""
+        """Make a layout of [H, W] segment ids that count up from 1, and {segment id: COCO category id}."""
         classes = np.zeros(max(categories, default=0) + 1, np.uint8)
         classes[list(categories)] = [CLASS_OF_ID[category] for category in categories.values()]
         return cls(ids, classes, scores or {})
 
     @classmethod
     def from_guide(cls, guide: Guide) -> Panoptic:
-        """Where the guide is a class map, each connected region of a thing class is an instance."""
+        """Make a layout of a guide. In a class map, each connected region of a thing class is an instance."""
         if guide.classes is None:
             raise InputError(f"a layout needs classes, and this guide is of the kind {guide.kind!r}")
         if guide.segments is not None:
@@ -54,7 +54,7 @@ class Panoptic:
         return cls(ids, np.array(classes, np.uint8))
 
     def counted_up(self) -> Panoptic:
-        """The same layout with no negative ids."""
+        """Return the same layout with no negative ids."""
         return self if self.ids.min() >= 0 else Panoptic(self.ids.astype(np.int32) % len(self.classes), self.classes)
 
     @cached_property
@@ -73,14 +73,15 @@ class Panoptic:
         return {segment: (0, *IDS)[self.classes[segment]] for segment in present if segment}
 
     def guide(self, kind: str = "panoptic") -> Guide:
-        """As a "panoptic" or "semantic" guide."""
+        """Convert to a "panoptic" or "semantic" guide."""
         return Guide(self.classes[self.ids], None if kind == "semantic" else self.ids)
 
     def mask(self, segments: list[int]) -> np.ndarray:
+        """Return bool [H, W], true on `segments`."""
         return np.isin(np.arange(len(self.classes)), segments)[self.ids]
 
     def painted(self, shape: np.ndarray, index: int, apart: bool = False) -> Panoptic:
-        """With the bool `shape` in front, as a new last segment. Stuff joins its class's segment unless `apart`."""
+        """Paint bool [H, W] `shape` in front, as a new last segment. Stuff joins its class's segment unless `apart`."""
         same = np.flatnonzero(self.classes == index)
         if len(same) and not (apart or is_thing(index)):
             return Panoptic(np.where(shape, np.int32(same[0]), self.ids), self.classes)
@@ -89,7 +90,7 @@ class Panoptic:
         )
 
     def under(self, painting: np.ndarray) -> Panoptic:
-        """As `painted` with each class of the uint8 [H, W] `painting` in turn, where 0 is unpainted, in one pass."""
+        """Paint every class of the uint8 [H, W] `painting`, where 0 is unpainted, as `painted` would one by one."""
         shape, classes = painting > 0, self.classes.tolist()
         indices, segments = painting[shape], np.zeros(256, np.int32)
         for index in np.flatnonzero(np.bincount(indices)).tolist():
@@ -101,7 +102,7 @@ class Panoptic:
         return Panoptic(ids, np.array(classes, np.uint8))
 
     def completed(self, hole: np.ndarray, predicted: Panoptic, gone: list[int]) -> Panoptic:
-        """Without the `gone` segments, which lie in `hole`: the `predicted` layout takes their place.
+        """Replace the `gone` segments, which lie in bool [H, W] `hole`, with the `predicted` layout.
 
         A hole in the shape of an object makes a segmenter see that object, so no new thing is taken over. What that
         leaves open goes to the nearest stuff, or to a thing that surrounds the hole, as a table does a cup.
@@ -133,12 +134,12 @@ class Panoptic:
 
 
 def id_colours(ids: np.ndarray) -> np.ndarray:
-    """Segment ids as the uint8 RGB of a COCO panoptic PNG: an id is R + 256 G + 65536 B."""
+    """Encode [H, W] segment ids as the uint8 RGB of a COCO panoptic PNG: an id is R + 256 G + 65536 B."""
     return ids.astype("<u4")[..., None].view(np.uint8)[..., :3]
 
 
 def spread(values: np.ndarray, source: np.ndarray, target: np.ndarray) -> np.ndarray:
-    """A copy of [H, W] `values` in which each `target` pixel has the value of the nearest `source` pixel, or 0."""
+    """Copy [H, W, ...] `values`, giving each `target` pixel the value of the nearest `source` pixel, or 0."""
     out = values.copy()
     if not source.any():
         out[target] = 0

@@ -10,7 +10,7 @@ Settings = Mapping[str, Any]
 
 
 def differences(old: Settings, new: Settings, prefix: str = "") -> dict[str, tuple[Any, Any]]:
-    """The dotted name of each setting that differs, with both values."""
+    """Return the dotted name of each setting that differs, with both values."""
     found: dict[str, tuple[Any, Any]] = {}
     for key in {**old, **new}:
         before, after = old.get(key), new.get(key)

@@ -10,9 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from commands import ENVIRONMENT
 
 from fastfill.errors import InputError
-from fastfill.io import ledger as outputs
+from fastfill.io import ledger
 from fastfill.io.files import append, atomic, sweep
 from fastfill.io.ledger import LEDGER, Outputs
 from fastfill.train.folder import RunFolder
@@ -33,8 +34,7 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
 
 
 def start(script):
-    environment = os.environ | {"PYTHONPATH": str(Path(outputs.__file__).parents[2])}
-    return subprocess.Popen([sys.executable, "-c", START + script], env=environment, stdout=subprocess.PIPE)
+    return subprocess.Popen([sys.executable, "-c", START + script], env=ENVIRONMENT, stdout=subprocess.PIPE)
 
 
 def write(path, text="new"):
@@ -70,7 +70,7 @@ def test_a_new_file_gets_the_usual_permissions():
 
 def test_a_pipe_is_written_to_and_never_replaced():
     os.mkfifo("pipe")
-    with pytest.raises(InputError, match="--overwrite"):
+    with pytest.raises(InputError, match="`overwrite`"):
         Outputs([Path("pipe")])
     with ThreadPoolExecutor() as pool:
         read = pool.submit(Path("pipe").read_text)
@@ -181,7 +181,7 @@ for turn in range(30):
     for process in [start(script) for _ in range(3)]:
         with process:
             assert process.wait(120) == 0
-    assert len(names()) == 13 and Path(LEDGER).stat().st_size < 2 * outputs.SLACK
+    assert len(names()) == 13 and Path(LEDGER).stat().st_size < 2 * ledger.SLACK
     Outputs(Path().glob("[0-9]*"))
 
 
@@ -190,7 +190,7 @@ def test_a_file_that_comes_during_the_run_or_lies_behind_a_detour_is_not_replace
     Path("a").write_text("mine")
     with pytest.raises(InputError, match="overwrite a,"):
         results.write(Path("a"), b"result")
-    with pytest.raises(InputError, match="--overwrite"):
+    with pytest.raises(InputError, match="`overwrite`"):
         Outputs([Path("new/../a")])
     assert Path("a").read_text() == "mine"
 

@@ -174,7 +174,7 @@ def test_a_jpeg_sketch():
 
 
 def test_thin_lines_of_a_category_id_need_their_kind():
-    with pytest.raises(fastfill.InputError, match="--guide-kind"):
+    with pytest.raises(fastfill.InputError, match="`guide_kind`"):
         read(LINES * np.uint8(DOG))
     assert np.array_equal(fastfill.read_guide("g.png", "edge").edges, LINES)
     assert np.array_equal(fastfill.read_guide("g.png", "semantic").classes, LINES * class_of("dog"))

@@ -30,7 +30,7 @@ LONGEST_REFUSAL = 500  # characters; a cause may quote the request
 
 
 def create_app(editor: Editor, limits: Limits | None = None, hosts: Collection[str] = (), workers: int = 1) -> FastAPI:
-    """An ASGI application, with its model warmed up. It answers to IP addresses, localhost and the names in `hosts`."""
+    """Create the ASGI application, and warm its model up. It answers to IP addresses, localhost and `hosts`."""
     editor, limits, held = TakingTurns(editor), limits or Limits(), Held()
     threads = Workers(editor, workers, limits.queue)
 
@@ -58,7 +58,7 @@ def create_app(editor: Editor, limits: Limits | None = None, hosts: Collection[s
 
 
 def reserve(host: str, port: int) -> socket.socket:
-    """A socket that is bound but not yet listening, so that a busy port is known before the model loads."""
+    """Bind a socket without listening on it, so that a busy port is known before the model loads."""
     try:
         family, kind, protocol, _, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
         bound = socket.socket(family, kind, protocol)  # with protocol 0, asyncio would leave Nagle's delay on
@@ -66,7 +66,7 @@ def reserve(host: str, port: int) -> socket.socket:
         bound.bind(address)
     except (OSError, UnicodeError) as error:
         cause = getattr(error, "strerror", None) or error
-        raise InputError(f"cannot listen on {host} port {port} ({cause}); see --host and --port") from error
+        raise InputError(f"cannot listen on {host} port {port} ({cause}); see `host` and `port`") from error
     return bound
 
 

@@ -67,7 +67,9 @@ class Guard:
         # Another site can point a name of its own at this machine, and is then the same origin to a browser.
         host = headers.get("host", "localhost")
         if (name := _host_name(host)) not in self.hosts and not _is_address(name):
-            raise HTTPException(403, f"this server does not answer to the name {name[:100]!r}; see --allow-host")
+            raise HTTPException(
+                403, f"this server does not answer to the name {name[:100]!r}; its operator can allow that name"
+            )
         if "sec-fetch-site" in headers:
             followed_a_link = method == "GET" and headers.get("sec-fetch-dest") == "document"
             own = followed_a_link or headers["sec-fetch-site"] in ("same-origin", "none")

@@ -31,14 +31,6 @@ from fastfill.io.panoptic import id_colours
 PREVIEW_SIDE = 2560
 OUTLINE_ERROR = 0.0015  # of the root of the photo's area, which is about a pixel of the segmenter's masks
 
-# A guide's faults are worded for the command line.
-_AS_FIELDS = {
-    "put it beside the PNG or ": "",
-    "--labels": "the field labels",
-    "--guide-kind": "guide_kind",
-    '"1=sky,2=tree"': '{"1": "sky", "2": "tree"}',
-}
-
 
 def fill(editor: Editor, form: schema.FillForm) -> Response:
     photo, hole = _photo_and_hole(form)
@@ -48,15 +40,12 @@ def fill(editor: Editor, form: schema.FillForm) -> Response:
 
 def fill_guided(editor: Editor, form: schema.GuidedForm) -> Response:
     photo, hole = _photo_and_hole(form)
-    picture = decode_photo(opened(form.guide), "guide", MASK_FORMATS)
+    image = decode_photo(opened(form.guide), "guide", MASK_FORMATS)
     labels = None if form.labels is None else parsed_json(form.labels, "labels")
     try:
-        guide = guide_in(picture, form.guide_kind, labels, form.guide.filename or "")
+        guide = guide_in(image, form.guide_kind, labels, form.guide.filename or "")
     except (ValueError, OverflowError) as error:
-        cause = str(error)
-        for option, field in _AS_FIELDS.items():
-            cause = cause.replace(option, field)
-        raise InputError(f"guide: {cause}") from error
+        raise InputError(f"guide: {error}") from error
     return _filled(editor.model, form, photo, hole, guide)
 
 
@@ -117,11 +106,11 @@ def preview(form: schema.PhotoForm) -> Response:
     pixels = np.atleast_3d(cv2.resize(photo.pixels, size, interpolation=cv2.INTER_AREA))
     colours = {key: photo.info[key] for key in COLOUR_KEYS if key in photo.info}
     format = "JPEG" if photo.mode in ("L", "RGB") and "cicp" not in colours else "PNG"
-    return _picture(Photo(pixels, photo.mode, colours), format, None, {"X-Photo-Size": f"{width}x{height}"})
+    return _image_reply(Photo(pixels, photo.mode, colours), format, None, {"X-Photo-Size": f"{width}x{height}"})
 
 
 def warm_up(model: Inpainter) -> None:
-    """Pay for first calls before any request does: codecs, packed weights, and on a GPU tuning and a CUDA graph."""
+    """Make the slow first calls before any request does: codecs, packed weights, GPU tuning and a CUDA graph."""
     Image.init()
     config = model.runtime.config
     side = 2 * config.size
@@ -163,13 +152,13 @@ def _filled(model: Inpainter, form: schema.ResultForm, photo: Photo, hole: np.nd
         "X-Fill-Scale": f"{max(1, *(step.scale for step in passes)):.2f}",
         "Server-Timing": f"fill;dur={1000 * (time.perf_counter() - start):.1f}",
     }
-    return _picture(filled, _format(form, photo), form.quality, headers)
+    return _image_reply(filled, _format(form, photo), form.quality, headers)
 
 
 def _format(form: schema.ResultForm, photo: Photo) -> str:
     return SUFFIXES[f".{form.format}"] if form.format else photo.format or "PNG"
 
 
-def _picture(photo: Photo, format: str, quality: int | None, headers: dict[str, str]) -> Response:
+def _image_reply(photo: Photo, format: str, quality: int | None, headers: dict[str, str]) -> Response:
     stop_if_abandoned()
     return Reply(encode(photo, format, quality), schema.media_type(format), headers)

@@ -11,8 +11,8 @@ IN_MEMORY = 2**20  # bytes; a larger reply waits in a temporary file, as Starlet
 @dataclass(frozen=True)
 class Limits:
     megabytes: float = 100
-    """Of one request, with all its files."""
+    """The largest request, with all its files."""
     megapixels: float = 65
-    """Of each picture in a request."""
+    """The largest image in a request."""
     queue: int = 32
     """Requests of each size that may be waiting or running. Uploads and replies have room for as many full requests."""

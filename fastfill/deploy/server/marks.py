@@ -51,6 +51,7 @@ class Drawing:
 
 
 def parse_marks(document: Any) -> list[Mark]:
+    """Validate the parsed JSON of the field `marks`."""
     # Counted first, since no other thread runs while they are validated. What cannot be counted is refused there.
     with suppress(TypeError, KeyError):
         counts = itertools.accumulate(len(line) for mark in document for line in mark["lines"])
@@ -68,7 +69,7 @@ def parse_marks(document: Any) -> list[Mark]:
 
 
 def draw_marks(marks: list[Mark], shape: tuple[int, ...]) -> Drawing:
-    """Each mark covers those before it. A pixel spans a unit square, so the first one's centre is (0.5, 0.5)."""
+    """Draw `marks` in order on an [H, W] plane. A pixel spans a unit square, so the first centre is (0.5, 0.5)."""
     values, paint = np.zeros(shape, np.uint8), 0.0
     for mark in marks:
         value = _VALUES[mark.tool] if mark.category is None else class_of(mark.category) or _VALUES["hole"]
@@ -112,7 +113,7 @@ def _inside(outlines: list[np.ndarray], shape: tuple[int, int]) -> np.ndarray:
 
 
 def edges_around(pixels: np.ndarray, hole: np.ndarray, size: int, multiple: int) -> np.ndarray:
-    """The Canny edges of RGB `pixels` outside `hole`, at the scales at which the network will see them.
+    """Find the Canny edges of RGB `pixels` outside `hole`, at the scales at which the network will see them.
 
     It was trained on the edges of whole photos, and follows a sketch better when the rest is not left blank.
     """
@@ -128,6 +129,6 @@ def edges_around(pixels: np.ndarray, hole: np.ndarray, size: int, multiple: int)
 
 
 def outlines(mask: np.ndarray, corner: tuple[int, int], tolerance: float) -> list[list[list[float]]]:
-    """The lines of a closed mark that covers `mask`, a crop whose first pixel is at `corner`."""
+    """Trace `mask`, a crop whose first pixel is at `corner`, as the lines of a closed mark."""
     contours, _ = cv2.findContours(mask.view(np.uint8), cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE, offset=corner)
     return [(cv2.approxPolyDP(contour, tolerance, True)[:, 0] + 0.5).tolist() for contour in contours]

@@ -16,7 +16,7 @@ from fastfill.inpaint.editor import Editor
 from fastfill.io.categories import IDS, is_thing, name_of
 from fastfill.io.images import FORMATS
 
-FILLED = schema.picture_reply(
+FILLED = schema.image_reply(
     "The filled photo, upright and with its metadata.",
     FORMATS,
     {
@@ -24,7 +24,7 @@ FILLED = schema.picture_reply(
         "Server-Timing": "the milliseconds of the fill alone.",
     },
 )
-PREVIEW = schema.picture_reply("The preview.", ("JPEG", "PNG"), {"X-Photo-Size": "the upright photo's, as WxH."})
+PREVIEW = schema.image_reply("The preview.", ("JPEG", "PNG"), {"X-Photo-Size": "the upright photo's, as WxH."})
 
 
 def api(editor: Editor, workers: Workers, limits: Limits, held: Held) -> APIRouter:

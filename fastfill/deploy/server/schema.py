@@ -124,11 +124,11 @@ POST_REPLIES: dict[int | str, dict[str, Any]] = {
 
 
 def media_type(format: str) -> str:
-    """Of a file that `encode` wrote. Its HEIF holds HEVC, which makes it a HEIC."""
+    """Return the media type of a file that `encode` wrote. Its HEIF holds HEVC, which makes it a HEIC."""
     return "image/heic" if format == "HEIF" else f"image/{format.lower()}"
 
 
-def picture_reply(description: str, kinds: tuple[str, ...], headers: dict[str, str]) -> dict[int | str, dict[str, Any]]:
+def image_reply(description: str, kinds: tuple[str, ...], headers: dict[str, str]) -> dict[int | str, dict[str, Any]]:
     reply = {
         "description": " ".join([description, *(f"{name}: {text}" for name, text in headers.items())]),
         "content": {media_type(kind): {"schema": {"type": "string", "format": "binary"}} for kind in kinds},
@@ -138,7 +138,7 @@ def picture_reply(description: str, kinds: tuple[str, ...], headers: dict[str, s
 
 
 def first_fault(errors: Any) -> str:
-    """The first of Pydantic's validation errors, as one line."""
+    """Describe the first of Pydantic's validation errors in one line."""
     error = errors[0]
     place = ".".join(str(part) for part in error["loc"] if part != "body" and "[" not in str(part))
     if "Expected UploadFile" in error["msg"]:

@@ -25,6 +25,7 @@ class Abandoned(HTTPException):
 
 
 def stop_if_abandoned() -> None:
+    """Raise `Abandoned` if the client of this thread's request has left."""
     if (left := CLIENT_LEFT.get(None)) and left.is_set():
         raise Abandoned
 

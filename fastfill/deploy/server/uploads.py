@@ -18,11 +18,11 @@ from fastfill.io.images import FORMATS, stored_size
 from fastfill.io.masks import MASK_FORMATS
 
 JSON_MEGABYTES = 4  # parsed, it takes some thirty times that
-LEAST_SIDE = 256  # a narrower picture counts as this wide, since it takes about as many windows
+LEAST_SIDE = 256  # a narrower image counts as this wide, since it takes about as many windows
 
 Result = TypeVar("Result")
 
-_PICTURES = {"image": FORMATS, "mask": MASK_FORMATS, "guide": MASK_FORMATS}
+_IMAGES = {"image": FORMATS, "mask": MASK_FORMATS, "guide": MASK_FORMATS}
 
 
 class Checks:
@@ -37,12 +37,12 @@ class Checks:
 
 
 def checked_size(form: PhotoForm, megapixels: float) -> int:
-    """How large a request is: the pixels of its largest picture or, if those are more, its bytes.
+    """Return a request's size: the pixels of its largest image or, if those are more, its bytes.
 
-    A picture that is too large, or is no picture, is refused from its header alone.
+    An image that is too large, or is no image, is refused from its header alone.
     """
     limit, size = f"over this server's limit of {megapixels:g} megapixels", _bytes_in(form)
-    for name, formats in _PICTURES.items():
+    for name, formats in _IMAGES.items():
         if (upload := getattr(form, name, None)) is None:
             continue
         try:
@@ -62,7 +62,7 @@ def _bytes_in(form: PhotoForm) -> int:
 
 
 def opened(upload: UploadFile) -> BinaryIO:
-    """In memory, since Pillow's TIFF reader would make a small upload spill to disk."""
+    """Read an upload into memory, since Pillow's TIFF reader would make a small one spill to disk."""
     upload.file.seek(0)
     return io.BytesIO(upload.file.read())
 

@@ -18,7 +18,7 @@ pillow_heif.register_heif_opener()
 
 
 def read_cicp(data: bytes) -> bytes | None:
-    """The colour space of a file, as a PNG's cICP chunk would state it, unless it is sRGB."""
+    """Return a file's colour space as a PNG's cICP chunk would state it, or None for sRGB."""
     found = _NCLX.search(data)
     cicp = found and found[1] + found[2] + b"\0\1"
     return None if not cicp or is_srgb(cicp) else cicp
@@ -29,7 +29,7 @@ def is_srgb(cicp: bytes) -> bool:
 
 
 def read_deep(data: bytes) -> np.ndarray:
-    """The upright pixels of a 10- or 12-bit HEIC, as uint16 [H, W, C]."""
+    """Decode a 10- or 12-bit HEIC to upright uint16 [H, W, C] pixels."""
     image = pillow_heif.open_heif(io.BytesIO(data), convert_hdr_to_8bit=False)
     pixels = np.atleast_3d(np.asarray(image))
     return pixels | pixels >> image.info["bit_depth"]  # it pads with zeros, so white would fall short of 65535

@@ -17,7 +17,7 @@ _PHOTOMETRIC = {"L": 1, "RGB": 2, "CMYK": 5}
 
 
 def read_samples(data: bytes, mode: str) -> tuple[np.ndarray, list[int]]:
-    """The first page's samples as stored, [H, W, S], and what each of those after the colours of `mode` holds."""
+    """Decode the first page to [H, W, S] samples, and list what each after the colours of `mode` holds."""
     import tifffile
 
     with tifffile.TiffFile(io.BytesIO(data)) as file:
@@ -35,7 +35,7 @@ def read_samples(data: bytes, mode: str) -> tuple[np.ndarray, list[int]]:
 
 
 def encode_samples(samples: np.ndarray, mode: str, kinds: Sequence[int], tags: Image.Exif) -> bytes:
-    """The inverse of `read_samples`. A TIFF is an EXIF block, here `tags`, followed by its pixels."""
+    """Encode what `read_samples` returns. A TIFF is an EXIF block, here `tags`, followed by its pixels."""
     height, width, channels = samples.shape
     steps = np.diff(samples, axis=1, prepend=samples.dtype.type(0))
     order = samples.dtype.newbyteorder("<" if tags.endian == "<" else ">")

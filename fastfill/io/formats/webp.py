@@ -6,7 +6,7 @@ HEADER_BYTES = 96  # of a VP8 chunk, which reach past its quantisers
 
 
 def quality_of(chunk: bytes) -> float:
-    """The libwebp quality, 0 to 100, that gives the quantisers of the VP8 `chunk`."""
+    """Estimate the libwebp quality, 0 to 100, that gives the quantisers of the VP8 `chunk`."""
     bits, segments, weights = _Bits(chunk[10:]), None, np.array([1, 0, 0, 0])
     bits.read(2)  # colour space and clamping
     if bits.read():
@@ -15,7 +15,7 @@ def quality_of(chunk: bytes) -> float:
             absolute, segments = bits.read(), np.array([bits.optional(7) for _ in range(4)])
             for _ in range(4):
                 bits.optional(6)  # loop filter levels
-        if has_map:  # the probabilities of a binary tree, which tell how much of the picture each segment has
+        if has_map:  # the probabilities of a binary tree, which tell how much of the image each segment has
             root, left, right = (bits.read(8) / 255 if bits.read() else 1 for _ in range(3))
             weights = np.array([root * left, root * (1 - left), (1 - root) * right, (1 - root) * (1 - right)])
     bits.read(10)  # loop filter type, level and sharpness
@@ -32,7 +32,7 @@ def quality_of(chunk: bytes) -> float:
 
 
 class _Bits:
-    """VP8's arithmetic decoder, for header fields, whose bits all have even odds."""
+    """VP8's arithmetic decoder, for header fields, whose bits all have probability 1/2."""
 
     def __init__(self, data: bytes) -> None:
         self._value, self._range = int.from_bytes(data.ljust(HEADER_BYTES, b"\0"), "big"), 255
@@ -51,5 +51,5 @@ class _Bits:
         return number
 
     def optional(self, count: int) -> int:
-        """A flag and then, if it is set, a magnitude of `count` bits and a sign."""
+        """Read a flag and then, if it is set, a magnitude of `count` bits and a sign."""
         return self.read(count) * (1 - 2 * self.read()) if self.read() else 0

@@ -1,6 +1,6 @@
 """The metadata that may follow a photo through a fill.
 
-Files hide copies of their picture, and the names of who is in it, in more places than can be known. So metadata is
+Files hide copies of their image, and the names of who is in it, in more places than can be known. So metadata is
 rebuilt from the fields that are listed here and in `xmp`, and a field of text is kept only if it holds prose.
 """
 
@@ -41,7 +41,7 @@ _IPTC_DATASETS = {(1, 0), (1, 90), *((2, number) for number in (*range(123), 135
 
 
 def clean_info(image: Image.Image, size: tuple[int, int]) -> dict[str, Any]:
-    """`image`'s metadata, under the keys of Pillow's `info`, for an upright copy of `size` = (width, height)."""
+    """Return the metadata to keep, under the keys of Pillow's `info`, for an upright copy of `size` = (W, H)."""
     info = {key: value for key, value in image.info.items() if isinstance(key, str)}
     texts = {key: value for key, value in info.items() if key.lower() in _PNG_TEXT and isinstance(value, str | bytes)}
     kept: dict[str, Any] = {key: value for key, value in texts.items() if is_prose(value)}
@@ -59,7 +59,7 @@ def clean_info(image: Image.Image, size: tuple[int, int]) -> dict[str, Any]:
 
 
 def read_exif(image: Image.Image) -> Image.Exif:
-    """The image's EXIF, which is empty if it cannot be parsed: viewers ignore it then, too."""
+    """Return the image's EXIF, which is empty if it cannot be parsed: viewers ignore it then, too."""
     try:
         return image.getexif()
     except (SyntaxError, ValueError, struct.error):
@@ -117,7 +117,7 @@ def _clean_iptc(block: bytes, persons: set[str]) -> bytes:
     kept, start = [], 0
     while start + 5 <= len(block) and block[start] == 0x1C:
         record, dataset, length = struct.unpack_from(">BBH", block, start + 1)
-        if length > 0x7FFF:  # the extended form, which only pictures need
+        if length > 0x7FFF:  # the extended form, which only images need
             break
         value = block[start + 5 : start + 5 + length]
         tagged = (record, dataset) == _IPTC_KEYWORDS and any(

@@ -55,7 +55,7 @@ _PERSON_NAMES = {
 
 
 def clean_xmp(xmp: bytes | str) -> tuple[bytes, set[str]]:
-    """The packet's harmless properties, and the names of the persons that it tags, which they no longer list."""
+    """Rebuild a packet from its harmless properties. Also return the names of the persons that it tagged."""
     try:
         document = ElementTree.fromstring((xmp.encode() if isinstance(xmp, str) else xmp).strip(b"\0 \r\n"))
     except (ElementTree.ParseError, ValueError, LookupError):
@@ -70,7 +70,7 @@ def clean_xmp(xmp: bytes | str) -> tuple[bytes, set[str]]:
 
 
 def names_any(keyword: str, persons: Collection[str]) -> bool:
-    """Whether a keyword such as "People|Ada" is one of `persons`. Photo managers add one for each tagged face."""
+    """Tell whether a keyword such as "People|Ada" is one of `persons`. Photo managers add one for each face."""
     return any(part.strip().casefold() in persons for part in re.split(r"[|/]", keyword))
 
 

@@ -229,7 +229,7 @@ def drawn(*marks):
         ({"format": "exe"}, 422, "format: .*'png'"),
         ({"quality": 50}, 422, "PNG is lossless"),
         ({"route": "/fill?seed=3"}, 422, "seed: .*not in the URL"),
-        ({"route": "/fill/guided", "guide": HOLE}, 422, "guide: cannot tell .* the field labels.* guide_kind"),
+        ({"route": "/fill/guided", "guide": HOLE}, 422, "guide: cannot tell .* `labels`.* `guide_kind`"),
         ({"route": "/fill/guided", "guide": HOLE[1:], "guide_kind": "edge"}, 422, "the guide is 56x39"),
         ({"route": "/fill/guided", "guide": HOLE, "labels": "pyproject.toml"}, 422, "labels: cannot be read as JSON"),
         ({"route": "/fill/guided", "guide": HOLE, "labels": "[" * 10**5}, 422, "labels: cannot be read as JSON"),

@@ -30,7 +30,6 @@ from serve_helpers import (
     until,
 )
 
-from fastfill.cli import main
 from fastfill.deploy.server.limits import Limits
 from fastfill.errors import InputError
 from fastfill.inpaint import Inpainter, editor
@@ -150,7 +149,7 @@ def test_a_failure_is_answered_and_the_server_goes_on():
         assert fill(client).status_code == 200
 
 
-def test_the_command_serves_a_model_file_on_loopback(tmp_path, monkeypatch, capsys):
+def test_the_command_serves_a_model_file_on_loopback(tmp_path, monkeypatch, cli):
     small_model().save(tmp_path / "model.safetensors")
     replies, main_loop = [], uvicorn.Server.main_loop
 
@@ -169,21 +168,16 @@ def test_the_command_serves_a_model_file_on_loopback(tmp_path, monkeypatch, caps
     monkeypatch.setattr(uvicorn.Server, "main_loop", visited)
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", Image.MAX_IMAGE_PIXELS)  # put back afterwards
     monkeypatch.setattr("logging.config.dictConfig", lambda config: None)
-    options = ["--model", str(tmp_path), "--port", "0", "--max-megapixels", "0.003"]
-    monkeypatch.setattr(sys, "argv", ["fastfill", "serve", *options])
-    with pytest.raises(SystemExit, match="0"):
-        main()
+    said = cli("serve --port 0 --max-megapixels 0.003 --model", tmp_path)
     address, filled, large = replies
-    assert f"serving on http://127.0.0.1:{address.port} " in capsys.readouterr().err
+    assert f"serving on http://127.0.0.1:{address.port} " in said
     assert np.array_equal(picture_in(filled), small_model().fill(PHOTO, HOLE)) and large.status_code == 413
 
 
-def test_a_busy_port_or_a_missing_extra_ends_the_command_with_one_line(monkeypatch, capsys):
+def test_a_busy_port_or_a_missing_extra_ends_the_command_with_one_line(monkeypatch, cli):
     with socket.create_server(("127.0.0.1", 0)) as taken:
-        monkeypatch.setattr(sys, "argv", ["fastfill", "serve", "--port", str(taken.getsockname()[1])])
         for cause in ("cannot listen on 127.0.0.1 port", "for the serve extra run: pip install"):
-            with pytest.raises(SystemExit, match="1"):
-                main()
-            (line,) = capsys.readouterr().err.splitlines()
+            said = cli("serve --port", taken.getsockname()[1], status=1)
+            (line,) = said.splitlines()
             assert cause in line
             monkeypatch.setitem(sys.modules, "uvicorn", None)
