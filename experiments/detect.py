@@ -2,7 +2,7 @@
 
     python experiments/detect.py COCO_TRAIN COCO_VAL WORK [--rows none inpaint ...] [--seeds 3]
 
-Both datasets are folders with images/ and instances.json. Persons of the first are pasted on its photos that have none,
+Both datasets are folders with images/ and instances.json. Persons of the first are pasted on its images that have none,
 with its other objects as distractors. Features and scores are kept in WORK, so the same command again resumes.
 """
 
@@ -29,13 +29,13 @@ from fastfill.io.files import atomic
 from fastfill.paste import PasteConfig, PasteDataset
 from fastfill.paste.config import BLENDS
 
-LAYOUTS, PERSON, TEST_SIDE = 700, 1, 320
+SCENES, PERSON, TEST_SIDE = 700, 1, 320
 CONFIG = PasteConfig(size=(256, 192), scale=(0.25, 0.95), rotation=10, min_side=16, distractors_per_scene=(1, 3))
 ROWS = {
     **{blend: (blend,) for blend in BLENDS},
     "all-but-inpaint": tuple(blend for blend in BLENDS if blend != "inpaint"),
     "all": BLENDS,
-    "real": ("real",),  # the training photos as they are, for scale
+    "real": ("real",),  # the training images as they are, for scale
 }
 
 
@@ -52,20 +52,20 @@ class Experiment:
         self.backgrounds = work / "backgrounds.json"
         self.backgrounds.write_text(json.dumps({"images": empty, "categories": [{"id": PERSON, "name": "person"}]}))
 
-    def kept(self, name, compute):
+    def cached(self, name, compute):
         if not (path := self.work / f"{name}.safetensors").exists():
             with atomic(path) as scratch:
                 save_file(compute(), scratch)
         return load_file(path)
 
     def scenes(self, blend: str, seed: int):
-        """The features and person boxes of the seed's layouts, which all blends share."""
+        """Compute the features and person boxes of the seed's placements, which all blends share."""
         config = replace(CONFIG, seed=seed, category=("person",), blend="none" if blend == "real" else blend)
         if blend == "real":
-            dataset = PasteDataset(self.training, self.training, LAYOUTS, replace(config, per_scene=(0, 0)))
+            dataset = PasteDataset(self.training, self.training, SCENES, replace(config, per_scene=(0, 0)))
         else:
             sources = {"distractors": self.training, "photos": self.training / "images"}
-            dataset = PasteDataset(self.training, self.backgrounds, LAYOUTS, config, **sources)
+            dataset = PasteDataset(self.training, self.backgrounds, SCENES, config, **sources)
         maps, boxes = [], []
         for images, targets in dataset.batches(10):
             maps.append(self.features()(torch.stack(images)))
@@ -83,26 +83,26 @@ class Experiment:
         return maps
 
     def score(self, head: Head):
-        """AP at an IoU of 0.5, by pycocotools: over all persons, and over those of more than 96² pixels."""
-        maps, found = self.kept("test", self.test_features), []
+        """Compute AP at an IoU of 0.5, by pycocotools: over all persons, and over those of more than 96² pixels."""
+        maps, found = self.cached("test", self.test_features), []
         for key, image in self.truth.imgs.items():
             boxes, scores = head.detect(maps[f"{key}.fine"], maps[f"{key}.coarse"])
             boxes = boxes * torch.tensor([image["width"], image["height"]] * 2)
             pairs = zip(boxes.tolist(), scores.tolist(), strict=True)
             found += [{"image_id": key, "category_id": PERSON, "bbox": box, "score": score} for box, score in pairs]
         with contextlib.redirect_stdout(io.StringIO()):
-            judge = COCOeval(self.truth, self.truth.loadRes(found), "bbox")
-            judge.params.catIds, judge.params.iouThrs = [PERSON], np.array([0.5])
-            judge.evaluate()
-            judge.accumulate()
-        return {"ap": torch.tensor(100 * judge.eval["precision"][0, :, 0, [0, 3], -1].mean(1))}
+            evaluation = COCOeval(self.truth, self.truth.loadRes(found), "bbox")
+            evaluation.params.catIds, evaluation.params.iouThrs = [PERSON], np.array([0.5])
+            evaluation.evaluate()
+            evaluation.accumulate()
+        return {"ap": torch.tensor(100 * evaluation.eval["precision"][0, :, 0, [0, 3], -1].mean(1))}
 
     def run(self, row: str, seed: int) -> np.ndarray:
         def compute():
-            sets = [self.kept(f"{blend}-{seed}", lambda blend=blend: self.scenes(blend, seed)) for blend in ROWS[row]]
+            sets = [self.cached(f"{blend}-{seed}", lambda blend=blend: self.scenes(blend, seed)) for blend in ROWS[row]]
             return self.score(train(sets, seed))
 
-        return self.kept(f"score-{row}-{seed}", compute)["ap"].numpy()
+        return self.cached(f"score-{row}-{seed}", compute)["ap"].numpy()
 
 
 def main() -> None:

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from fastfill.models.backbones import Pyramid
 
 STRIDE, WIDTH = 16, 64
-STEPS, BATCH, RATE, DECAY = 500, 16, 3e-3, 0.05
+STEPS, BATCH, LEARNING_RATE, WEIGHT_DECAY = 500, 16, 3e-3, 0.05
 
 
 class Features:
@@ -16,7 +16,7 @@ class Features:
 
     @torch.no_grad()
     def __call__(self, images: Tensor) -> list[Tensor]:
-        """Of uint8 [N, 3, H, W]: fp16 [N, h, w, C] at strides 16 and 32."""
+        """Compute the features of uint8 [N, 3, H, W] images: fp16 [N, h, w, C] at strides 16 and 32."""
         return [each.permute(0, 2, 3, 1).half().contiguous() for each in self.body(images / 127.5 - 1)[2:]]
 
 
@@ -28,7 +28,7 @@ class Head(nn.Module):
         self.out.bias.data = torch.tensor([-3.0, 0, 0, 1, 1.5])
 
     def forward(self, fine: Tensor, coarse: Tensor) -> Tensor:
-        """[N, 5, h, w]: a centre's logit, its offset in cells, and the logarithms of the box's sides in cells."""
+        """Predict [N, 5, h, w]: a centre's logit, its offset in cells, and the logs of the box's sides in cells."""
         fine, coarse = (
             F.rms_norm(each.float(), each.shape[-1:], eps=1e-6).permute(0, 3, 1, 2) for each in (fine, coarse)
         )
@@ -37,7 +37,7 @@ class Head(nn.Module):
 
     @torch.no_grad()
     def detect(self, fine: Tensor, coarse: Tensor, most: int = 30) -> tuple[Tensor, Tensor]:
-        """One image's strongest peaks: x, y, width and height as shares of the frame, and their scores."""
+        """Return one image's strongest peaks: x, y, width and height as fractions of the frame, and their scores."""
         out = self(fine, coarse)[0]
         heat, frame = out[:1].sigmoid(), torch.tensor(out.shape[:0:-1])[:, None]
         scores, peaks = (heat * (heat == F.max_pool2d(heat, 3, 1, 1))).flatten().topk(most)
@@ -47,12 +47,12 @@ class Head(nn.Module):
 
 
 def _cells(height: int, width: int) -> Tensor:
-    """[2, h, w]: the x and y of each cell's middle."""
+    """Return [2, h, w]: the x and y of each cell's middle."""
     return torch.stack(torch.meshgrid(torch.arange(width), torch.arange(height), indexing="xy")) + 0.5
 
 
 def _targets(boxes: Tensor, height: int, width: int) -> Tensor:
-    """What `Head` should give for boxes [N, K, 4], of which the empty ones are padding, with heat for the logit."""
+    """Compute `Head`'s targets, with a heatmap for the logit, from boxes [N, K, 4]. Empty boxes are padding."""
     low, high = (boxes / STRIDE)[..., None, None].split(2, 2)
     sides, offsets = (high - low).clamp(min=0.1), (low + high) / 2 - _cells(height, width)
     heat = (offsets / (sides / 6).clamp(min=0.4)).square().sum(2).mul(-0.5).exp()
@@ -63,21 +63,21 @@ def _targets(boxes: Tensor, height: int, width: int) -> Tensor:
 
 
 def train(sets: list[dict[str, Tensor]], seed: int) -> Head:
-    """Each set holds "fine", "coarse" and "boxes" of the same layouts. More sets do not mean more steps."""
+    """Train a head on sets of "fine", "coarse" and "boxes" of the same placements. More sets add no steps."""
     torch.manual_seed(seed)
     head, count = Head().to(memory_format=torch.channels_last), len(sets[0]["boxes"])
     targets = _targets(sets[0]["boxes"], *sets[0]["fine"].shape[1:3])
-    optimizer = torch.optim.AdamW(head.parameters(), RATE, weight_decay=DECAY)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, RATE, STEPS, pct_start=0.1)
-    layouts, uniforms = torch.randint(count, (STEPS, BATCH)), torch.rand(STEPS, BATCH)
-    for rows, blends in zip(layouts, (uniforms * len(sets)).long(), strict=True):
+    optimizer = torch.optim.AdamW(head.parameters(), LEARNING_RATE, weight_decay=WEIGHT_DECAY)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, LEARNING_RATE, STEPS, pct_start=0.1)
+    placements, uniforms = torch.randint(count, (STEPS, BATCH)), torch.rand(STEPS, BATCH)
+    for rows, blends in zip(placements, (uniforms * len(sets)).long(), strict=True):
         pairs = list(zip(blends.tolist(), rows.tolist(), strict=True))
         out = head(*(torch.stack([sets[blend][key][row] for blend, row in pairs]) for key in ("fine", "coarse")))
         heat, shapes = targets[rows].split([1, 4], 1)
         misses = F.binary_cross_entropy_with_logits(out[:, :1], heat, reduction="none")
         focal = misses * (out[:, :1].sigmoid() - heat).square()
         offsets, sides = (out[:, 1:] - shapes).abs().split(2, 1)
-        errors = offsets / shapes[:, 2:].exp().clamp(min=1) + sides / 2  # both as shares of the box's sides
+        errors = offsets / shapes[:, 2:].exp().clamp(min=1) + sides / 2  # both as fractions of the box's sides
         optimizer.zero_grad()
         ((focal.sum() + 0.5 * (errors * heat).sum()) / heat.sum().clamp(min=1)).backward()
         optimizer.step()

@@ -50,7 +50,7 @@ def labelled(folder: Path, start: int = 0) -> tuple[np.ndarray, np.ndarray]:
 
 
 def score(found: np.ndarray, labels: np.ndarray) -> dict[str, float]:
-    """CDnet's: counts are summed over the frames, shadows are background, and unknown pixels are left out."""
+    """Score as CDnet does: counts are summed over frames, shadows are background, and unknown pixels are left out."""
     moving = labels == MOVING
     hits, false, missed = (int(x.sum()) for x in (found & moving, found & (labels <= SHADOW), ~found & moving))
     return {

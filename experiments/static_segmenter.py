@@ -12,7 +12,7 @@ from fastfill.models.layers import Conv
 from fastfill.paste.static.footage import MOVING, UNKNOWN
 
 WIDTHS = (16, 32, 32)
-CROP, BATCH, RATE = 48, 16, 0.05
+CROP, BATCH, LEARNING_RATE = 48, 16, 0.05
 THRESHOLD = 0.7  # above a half, because nothing in the gap teaches it where an object ends
 
 
@@ -48,8 +48,8 @@ def _scaled(pixels: np.ndarray) -> Tensor:
     return torch.from_numpy(pixels).permute(0, 3, 1, 2).contiguous() / 127.5 - 1
 
 
-def _disturbed(frame: Tensor) -> Tensor:
-    """What a real frame has and a median lacks: changing light, and noise both blotchy and fine."""
+def _augmented(frame: Tensor) -> Tensor:
+    """Add what a real frame has and a median lacks: changing light, and noise both blotchy and fine."""
     n = len(frame)
 
     def field(channels: int, cell: int, most: float) -> Tensor:
@@ -63,7 +63,7 @@ def train(frames: np.ndarray, labels: np.ndarray, steps: int, seed: int) -> Segm
     """Fit a segmenter to uint8 frames [N, H, W, 3] and CDnet's labels. Half of the crops are centred on a seam."""
     torch.manual_seed(seed)
     random, network = np.random.default_rng(seed), Segmenter()
-    optimizer = torch.optim.Adam(network.parameters(), RATE, (0.9, 0.99), fused=True)
+    optimizer = torch.optim.Adam(network.parameters(), LEARNING_RATE, (0.9, 0.99), fused=True)
     outlines = np.argwhere(labels == UNKNOWN)
     for step in range(steps):
         centres = random.integers(labels.shape, size=(BATCH, 3))
@@ -71,9 +71,9 @@ def train(frames: np.ndarray, labels: np.ndarray, steps: int, seed: int) -> Segm
         corners = (centres[:, 1:] - CROP // 2).clip(0, np.subtract(labels.shape[1:], CROP))
         crops = [np.s_[n, y : y + CROP, x : x + CROP] for n, (y, x) in zip(centres[:, 0], corners, strict=True)]
         truth = torch.from_numpy(np.stack([labels[crop] for crop in crops]))
-        logits = network(_disturbed(_scaled(np.stack([frames[crop] for crop in crops]))))
+        logits = network(_augmented(_scaled(np.stack([frames[crop] for crop in crops]))))
         F.binary_cross_entropy_with_logits(logits, (truth == MOVING).float(), (truth != UNKNOWN).float()).backward()
-        optimizer.param_groups[0]["lr"] = RATE * min((step + 1) / 20, 1, 2 * (1 - step / steps))
+        optimizer.param_groups[0]["lr"] = LEARNING_RATE * min((step + 1) / 20, 1, 2 * (1 - step / steps))
         optimizer.step()
         optimizer.zero_grad()
     return network

@@ -68,13 +68,13 @@ def paste_static(
 
     from fastfill.cli.pasting import model_fingerprint
     from fastfill.paste.seams import SeamFiller
-    from fastfill.paste.static.camera import watch
+    from fastfill.paste.static.camera import observe
     from fastfill.paste.static.output import StaticOutput
 
     output = StaticOutput(out, count, f".{image_format.value}", overwrite)
     inpaints = blend == "inpaint" and not scene_only
     filler = SeamFiller(fastfill.load(model, device).runtime, gap) if inpaints else None
-    camera = watch(source, range(source.count)[start:stop], frames, pairs, Path(background) if background else None)
+    camera = observe(source, range(source.count)[start:stop], frames, pairs, Path(background) if background else None)
     say(f"found {sum(map(len, camera.objects.values())):,} objects in {len(camera.objects):,} frames")
     if camera.unsteady:
         say(f"left out {camera.unsteady:,} frames in which over half of the picture is foreground")

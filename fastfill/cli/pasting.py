@@ -69,10 +69,10 @@ class Request:
         settings, inpaints = self.settings, "inpaint" in self.config.blend
         given = {name: settings[name] for name in (*SOURCES, "count", "photos", "model")}
         dataset = PasteDataset(config=self.config, device=device, **given)
-        sources = {name: source.photos for name in SOURCES if (source := getattr(dataset, name)) is not None}
+        sources = {name: source.images for name in SOURCES if (source := getattr(dataset, name)) is not None}
         for note in dict.fromkeys(chain.from_iterable(photos.notes for photos in sources.values())):
             say(note)
-        scenery = dataset.backgrounds.photos
+        scenery = dataset.backgrounds.images
         say(
             f"found {len(dataset.objects):,} objects, and {len(scenery):,} backgrounds "
             f"{'with' if scenery.categories else 'without'} labels"

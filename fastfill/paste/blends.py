@@ -21,14 +21,14 @@ class Patch:
 
     @classmethod
     def cut(cls, colour: np.ndarray, mask: np.ndarray, x: int = 0, y: int = 0) -> "Patch | None":
-        """What `mask` marks in a picture whose corner is at (x, y) in the frame; None if that is nothing."""
+        """Cut what `mask` marks from an image whose corner is at (x, y) in the frame. An empty mask gives None."""
         if (tight := bounds(mask)) is None:
             return None
         box = Box(tight.x0 + x, tight.y0 + y, tight.x1 + x, tight.y1 + y)
         return cls(box, colour[tight.slices].copy(), mask[tight.slices].copy())
 
     def widened(self, margin: int, shape: tuple[int, ...]) -> "Patch":
-        """The same cut-out with an empty margin, as far as the frame goes."""
+        """Return the same cut-out with an empty margin, as far as the frame goes."""
         box = self.box.grown(margin, shape)
         colour, mask = np.zeros((*box.shape, 3), np.uint8), np.zeros(box.shape, bool)
         inner = self.box.within(box).slices
@@ -37,7 +37,7 @@ class Patch:
 
 
 def compose(background: np.ndarray, patches: Iterable[Patch], blend: str, random: np.random.Generator) -> np.ndarray:
-    """A copy of `background` with `patches` on it, the last on top.
+    """Return a copy of `background` with `patches` on it, the last on top.
 
     The blend "inpaint" gives the hard paste, whose gap a `SeamFiller` then fills. Only "motion" draws from `random`.
     """
@@ -48,9 +48,10 @@ def compose(background: np.ndarray, patches: Iterable[Patch], blend: str, random
 
 
 def gap_of(shape: tuple[int, ...], patches: Iterable[Patch], outer: int, inner: int) -> np.ndarray:
-    """Each mask dilated by a disc of radius `outer`, minus the same eroded by `inner`, less what later patches hide.
+    """Compute the gap, bool [H, W]: each mask dilated by a disc of radius `outer`, minus the same eroded by `inner`.
 
-    The frame's edge is no seam. A thin object is eroded less, so that at least half of it stays as it was.
+    What later patches hide is left out, and the frame's edge is no seam. A thin object is eroded less, so that at least
+    half of it stays as it was.
     """
     gap = np.zeros(shape[:2], bool)
     for patch in patches:

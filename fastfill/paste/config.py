@@ -18,7 +18,7 @@ MOST_OBJECTS = 1000
 class PasteConfig:
     seed: int = 0
     size: tuple[int, int] | None = (640, 480)  # width and height; None keeps each background's own
-    blend: tuple[str, ...] = ("inpaint",)  # every layout is rendered in each
+    blend: tuple[str, ...] = ("inpaint",)  # every placement is rendered in each
     gap: int = 2  # the radius of the dilation and of the erosion
     per_scene: tuple[int, int] = (1, 4)
     distractors_per_scene: tuple[int, int] = (2, 4)
@@ -27,8 +27,8 @@ class PasteConfig:
     rotation: float = 30.0  # degrees, either way
     flip: bool = True
     lighting: float = 0.2
-    truncation: float = 0.25  # the share of an object's width, and of its height, that may lie outside the frame
-    occlusion: float = 0.75  # the share of an object's pixels that later ones may hide
+    truncation: float = 0.25  # the fraction of an object's width, and of its height, that may lie outside the frame
+    occlusion: float = 0.75  # the fraction of an object's pixels that later ones may hide
     min_side: int = 6  # smaller sources are left out
     category: tuple[str, ...] = ()  # paste only these
     boxes: bool = False  # paste an object that has no mask as its whole box

@@ -18,8 +18,8 @@ from fastfill.errors import InputError
 from fastfill.inpaint import load
 from fastfill.paste.blends import compose, gap_of
 from fastfill.paste.config import PasteConfig
-from fastfill.paste.labelled_images import Photos
-from fastfill.paste.placement import Layout, lay_out
+from fastfill.paste.labelled_images import LabelledImages
+from fastfill.paste.placement import Placement, place_objects
 from fastfill.paste.seams import SeamFiller
 from fastfill.paste.sources import Backgrounds, Cutouts, Instance
 
@@ -28,7 +28,7 @@ Sample = tuple[Tensor, dict[str, Tensor]]
 
 @dataclass(frozen=True, eq=False)
 class Scene:
-    """One layout in one blend. `source`, `counts` and `faults` are the layout's."""
+    """One placement in one blend. `source`, `counts` and `faults` are the placement's."""
 
     index: int
     number: int
@@ -42,7 +42,7 @@ class Scene:
 
 
 class PasteDataset(Dataset[Sample]):
-    """`count` layouts, each in every blend of `config`: the scenes that `fastfill paste` writes.
+    """Makes `count` placements, each in every blend of `config`: the scenes that `generate` writes.
 
     A sample is a uint8 [3, H, W] image and a dict of "boxes" (x0, y0, x1, y1), "labels" (ids of `categories`), "masks",
     "area", "iscrowd", "ignore" (the gap) and "image_id". A DataLoader's workers fill seams on the CPU; `batches` fills
@@ -65,13 +65,15 @@ class PasteDataset(Dataset[Sample]):
             raise InputError(f"count must be at least 1, got {count}")
         self.config = config = config or PasteConfig()
         self.count, self.model, self.device, self.epoch = count, model, device, 0
-        images = None if photos is None else Path(photos)
-        self.objects = Cutouts(Photos(_part(objects, "objects_dir"), images, cutouts=True), config, config.category)
-        self.backgrounds = Backgrounds(Photos(_part(backgrounds, "backgrounds"), images), config)
-        self.categories = _numbered(self.backgrounds.photos.categories, self.objects.categories)
+        photos = None if photos is None else Path(photos)
+        self.objects = Cutouts(
+            LabelledImages(_part(objects, "objects_dir"), photos, cutouts=True), config, config.category
+        )
+        self.backgrounds = Backgrounds(LabelledImages(_part(backgrounds, "backgrounds"), photos), config)
+        self.categories = _numbered(self.backgrounds.images.categories, self.objects.categories)
         self.distractors = None
         if distractors is not None:
-            found = Photos(_part(distractors, "distractor_objects_dir"), images, cutouts=True)
+            found = LabelledImages(_part(distractors, "distractor_objects_dir"), photos, cutouts=True)
             others = tuple(name for name in found.categories if name not in self.categories)
             if found.categories and not others:  # one of a labelled category would be a missing label
                 name = next(iter(found.categories))
@@ -80,7 +82,7 @@ class PasteDataset(Dataset[Sample]):
                 )
             self.distractors = Cutouts(found, config, others)
         self._fillers: dict[tuple[PathLike | None, str | None], SeamFiller] = {}  # by model and device
-        self._latest: tuple[int, Layout] | None = None  # its other blends come next
+        self._latest: tuple[int, Placement] | None = None  # its other blends come next
 
     def __len__(self) -> int:
         return self.count * len(self.config.blend)
@@ -96,27 +98,27 @@ class PasteDataset(Dataset[Sample]):
         return {**self.__dict__, "_fillers": {key: each for key, each in self._fillers.items() if not each.on_gpu}}
 
     def set_epoch(self, epoch: int) -> None:
-        """Go on to the next `count` layouts. Call it before the epoch's workers start."""
+        """Go on to the next `count` placements. Call it before the epoch's workers start."""
         self.epoch = epoch
 
     @staticmethod
     def collate(samples: list[Sample]) -> tuple[list[Tensor], list[dict[str, Tensor]]]:
-        """A list of images and a list of targets, as detectors take them."""
+        """Return a list of images and a list of targets, as detectors take them."""
         return [image for image, _ in samples], [target for _, target in samples]
 
     def batches(self, size: int, workers: int = 0) -> Iterator[tuple[list[Tensor], list[dict[str, Tensor]]]]:
-        """One epoch. Workers lay the scenes out; with a GPU, this process fills each batch's seams at once."""
+        """Yield one epoch. Workers place the objects; with a GPU, this process fills each batch's seams at once."""
         for scenes in self.scenes(range(len(self)), size, workers):
             yield self.collate([self._sample(scene) for scene in scenes])
 
     def scenes(self, indices: Sequence[int], size: int, workers: int) -> Iterator[list[Scene]]:
-        """The finished scenes of `indices`, in order and `size` at a time."""
-        here = self.on_gpu
+        """Yield the finished scenes of `indices`, in order and `size` at a time."""
+        on_gpu = self.on_gpu
         chunks = (indices[start : start + size] for start in range(0, len(indices), size))
-        for result in map_in_workers(_Chunks(self, fill=not here), chunks, workers):
+        for result in map_in_workers(_Chunks(self, fill=not on_gpu), chunks, workers):
             if isinstance(result, InputError):
                 raise result
-            yield self._filled(result) if here else result
+            yield self._filled(result) if on_gpu else result
 
     @property
     def on_gpu(self) -> bool:
@@ -131,15 +133,20 @@ class PasteDataset(Dataset[Sample]):
         return self._fillers[key]
 
     def unfilled(self, index: int) -> Scene:
-        """Scene `index`. If its blend is "inpaint", it is still the hard paste."""
+        """Return scene `index`. If its blend is "inpaint", it is still the hard paste."""
         config, index = self.config, range(len(self))[index]
         number, which = divmod(index + self.epoch * len(self), len(config.blend))
         if (latest := self._latest) is None or latest[0] != number:
-            self._latest = latest = number, lay_out(number, config, self.backgrounds, self.objects, self.distractors)
-        layout, blend = latest[1], config.blend[which]
-        image = compose(layout.background, layout.patches, blend, stream(config.seed, number, "motion"))
-        gap = gap_of(image.shape, layout.patches, config.gap, config.gap)
-        return Scene(index, number, blend, image, gap, layout.instances, layout.source, layout.counts, layout.faults)
+            self._latest = latest = (
+                number,
+                place_objects(number, config, self.backgrounds, self.objects, self.distractors),
+            )
+        placement, blend = latest[1], config.blend[which]
+        image = compose(placement.background, placement.patches, blend, stream(config.seed, number, "motion"))
+        gap = gap_of(image.shape, placement.patches, config.gap, config.gap)
+        return Scene(
+            index, number, blend, image, gap, placement.instances, placement.source, placement.counts, placement.faults
+        )
 
     def _filled(self, scenes: list[Scene]) -> list[Scene]:
         if todo := [scene for scene in scenes if scene.blend == "inpaint"]:
@@ -184,12 +191,12 @@ class _Chunks(Dataset[list[Scene] | InputError]):
 
 
 def _part(source: PathLike, name: str) -> Path:
-    """The root of a Cut-Paste-Learn layout stands for its folder `name`."""
+    """The root of a Cut, Paste and Learn dataset stands for its folder `name`."""
     return Path(source, name) if Path(source, "objects_dir").is_dir() else Path(source)
 
 
 def _numbered(*sources: dict[str, int | None]) -> dict[str, int]:
-    """An id for each name, in rising order: the one that its file gave it if that is free, and otherwise a new one."""
+    """Give each name the id that its file gave it if that is free, and otherwise a new one. Ids are in rising order."""
     ids: dict[str, int] = {}
     for name, wanted in (pair for source in sources for pair in source.items()):
         if name not in ids and wanted is not None and wanted not in ids.values():

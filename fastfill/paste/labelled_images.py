@@ -1,4 +1,4 @@
-"""Photos and their instances, however they were labelled: by COCO or YOLO files, mask files or an alpha channel."""
+"""Images and their instances, however they were labelled: by COCO or YOLO files, mask files or an alpha channel."""
 
 import hashlib
 import json
@@ -33,7 +33,7 @@ HELD_OUT = {"val", "valid", "validation", "test"}
 PHOTO_AND_MASK = [[suffix, ".png"] for suffix in (".jpg", ".jpeg", ".heic", ".heif", ".hif", ".avif")]
 READERS, READ_AHEAD = 8, 1024  # threads that digest the files, and photos that they take at a time
 
-Place = tuple[str, ...]  # the folders above a photo, which are also those above its masks
+Folders = tuple[str, ...]  # the folders above a photo, which are also those above its masks
 
 
 class Label(NamedTuple):
@@ -50,29 +50,29 @@ class Label(NamedTuple):
         return "coco"
 
 
-class Photos:
-    """A photo, a COCO JSON file, or a folder with photos and labelled datasets at any depth.
+class LabelledImages:
+    """Indexes `source`: an image, a COCO JSON file, or a folder with images and labelled datasets at any depth.
 
-    With `cutouts`, each loose photo is one object, named by its folder. `images` is where COCO files find their photos.
+    With `cutouts`, each loose image is one object, named by its folder. `photos` is where COCO files find their images.
     """
 
-    def __init__(self, source: Path, images: Path | None = None, cutouts: bool = False) -> None:
+    def __init__(self, source: Path, photos: Path | None = None, cutouts: bool = False) -> None:
         self.source, self.root = source, (source if source.is_dir() else source.parent).absolute()
         self.categories: dict[str, int | None] = {}  # each name's id, where its file gave one
         self.notes: list[str] = []
         self._paths, self._records, self._digest = Packed(), Packed(), hashlib.sha256()
         if source.is_dir():
-            self._add_folder(images, cutouts)
+            self._add_folder(photos, cutouts)
         elif not source.exists():
             raise InputError(f"{source} does not exist")
         elif source.suffix.lower() == ".json":
-            self._add_coco(source.absolute(), images)
+            self._add_coco(source.absolute(), photos)
         elif source.suffix.lower() in SUFFIXES:
             self._add(source.absolute(), [Label({"alpha": None}, source.stem)] if cutouts else [])
         else:
-            raise InputError(f"{source} is not a folder, a photo or a COCO JSON file")
+            raise InputError(f"{source} is not a folder, an image or a COCO JSON file")
         if not len(self):
-            raise InputError(f"{source} holds no photos" + "".join(f"; {note}" for note in self.notes[:1]))
+            raise InputError(f"{source} holds no images" + "".join(f"; {note}" for note in self.notes[:1]))
         self.fingerprint = self._digest.hexdigest()[:16]  # of names, file sizes and labels; moving the folder keeps it
         del self._digest  # which cannot be pickled for a worker
 
@@ -103,7 +103,7 @@ class Photos:
         return self.root / label.shape["file"] if label.kind == "file" else None
 
     def mask(self, index: int, label: Label, shape: tuple[int, ...]) -> np.ndarray:
-        """Bool [H, W] of the upright photo, whose (H, W) is `shape`. A box is filled."""
+        """Return a label's mask, bool [H, W], in the upright image whose (H, W) is `shape`. A box is filled."""
         height, width = shape
         _check_shape(tuple(json.loads(self._records[index])[:2]), shape)
         outline, file = label.shape, self._mask_file(label)
@@ -136,7 +136,7 @@ class Photos:
     def _relative(self, path: Path) -> str:
         return path.relative_to(self.root).as_posix()
 
-    def _add_folder(self, images: Path | None, cutouts: bool) -> None:
+    def _add_folder(self, photos: Path | None, cutouts: bool) -> None:
         loose, foreign = [], 0
         for name, children, files in walk_files(self.root):
             folder = Path(name)
@@ -151,25 +151,25 @@ class Photos:
             if self._held_out(folder):
                 continue
             if document:
-                self._add_coco(folder / document, images)
+                self._add_coco(folder / document, photos)
             else:
                 self._add_yolo(folder)
         if foreign:
             self.notes.append(
                 f"{foreign} raw, JPEG XL or JPEG 2000 files in {self.source} are left out; convert them to JPEG"
             )
-        places = defaultdict(list)
+        groups = defaultdict(list)
         for path in loose:
-            places[self._place(path)].append(path)
-        names = {place: MaskNames(files) for place, files in places.items()}
+            groups[self._folders(path)].append(path)
+        names = {folders: MaskNames(files) for folders, files in groups.items()}
         if cutouts:
             found = self._paired(loose, names)
         else:
-            found = ((path, []) for path in loose if not self._is_mask(path, names[self._place(path)]))
+            found = ((path, []) for path in loose if not self._is_mask(path, names[self._folders(path)]))
         for path, labels in found:
             self._add(path, labels)
 
-    def _place(self, path: Path) -> Place:
+    def _folders(self, path: Path) -> Folders:
         return tuple(part for part in path.relative_to(self.root).parts[:-1] if part.lower() not in ("images", "masks"))
 
     def _is_mask(self, path: Path, names: MaskNames) -> bool:
@@ -177,12 +177,12 @@ class Photos:
         return names.is_mask(path) or name.suffix == ".pbm" or "masks" in name.parts
 
     def _held_out(self, folder: Path) -> bool:
-        """Whether to leave out a labelled subfolder, which would leak a dataset's test photos into training."""
+        """Whether to leave out a labelled subfolder, which would leak a dataset's test images into training."""
         if held_out := any(part.lower() in HELD_OUT for part in folder.relative_to(self.root).parts):
             self.notes.append(f"{folder} is left out, because its name marks it as held-out data")
         return held_out
 
-    def _add_coco(self, path: Path, images: Path | None) -> None:
+    def _add_coco(self, path: Path, photos: Path | None) -> None:
         annotations = coco.Annotations(path, boxes=True)
         names, records = annotations.names, list(annotations.records())
         kept = {key for key, (_, thing) in annotations.categories.items() if thing or not annotations.panoptic}
@@ -190,7 +190,7 @@ class Photos:
             self.categories.setdefault(names[key], int(key) if key.isdecimal() else None)
         if not records:
             return
-        root = photo_folder(path, [records[i][0] for i in probed(len(records))], images).absolute()
+        root = photo_folder(path, [records[i][0] for i in probed(len(records))], photos).absolute()
         maps = self._relative(path.with_suffix("") if path.with_suffix("").is_dir() else path.parent / "panoptic")
         missing = 0
         for name, record in records:
@@ -204,7 +204,7 @@ class Photos:
             labels = [Label(shape, names[key], crowd in (1, "1")) for shape, key, crowd in entries if key in kept]
             missing += not self._add(root / name, labels, height, width)
         if missing:
-            self.notes.append(f"{missing} photos of {path} are not in {root}, and are left out")
+            self.notes.append(f"{missing} images of {path} are not in {root}, and are left out")
 
     def _add_yolo(self, root: Path) -> None:
         names = yolo.read_names(root)
@@ -220,14 +220,14 @@ class Photos:
                     self.categories.setdefault(names.setdefault(number, str(number)), number + 1)
                 self._add(path, [Label({"yolo": values}, names[number]) for number, values in rows])
 
-    def _paired(self, files: list[Path], names: dict[Place, MaskNames]) -> Iterable[tuple[Path, list[Label]]]:
-        """Each photo with an object for each of its mask files, or with one that its alpha channel outlines."""
+    def _paired(self, files: list[Path], names: dict[Folders, MaskNames]) -> Iterable[tuple[Path, list[Label]]]:
+        """Yield each photo with an object for each of its mask files, or with one that its alpha channel outlines."""
         groups = defaultdict(list)
         for path in files:
-            place = self._place(path)
-            groups[place, names[place].photo_stem(path)].append(path)
-        for (place, _), group in groups.items():
-            category, named = place[-1] if place else self.root.resolve().name, names[place]
+            folders = self._folders(path)
+            groups[folders, names[folders].photo_stem(path)].append(path)
+        for (folders, _), group in groups.items():
+            category, named = folders[-1] if folders else self.root.resolve().name, names[folders]
             photos, masks = ([path for path in group if self._is_mask(path, named) == side] for side in (False, True))
             if not masks and sorted(path.suffix.lower() for path in photos) in PHOTO_AND_MASK:
                 photos, masks = ([path] for path in sorted(photos, key=lambda path: path.suffix.lower()))
@@ -239,7 +239,7 @@ class Photos:
 
 
 def decode(runs: dict[str, Any]) -> np.ndarray:
-    """Compressed run lengths as bool [H, W]."""
+    """Decode compressed run lengths to a bool [H, W] mask."""
     return np.ascontiguousarray(coder.decode(runs).view(bool))
 
 

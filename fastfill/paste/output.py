@@ -22,7 +22,7 @@ from fastfill.paste.journal import Journals, Record, appender
 from fastfill.paste.preview import SCENES, preview
 from fastfill.paste.sources import Instance
 
-VALIDATION = 10  # YOLO needs a validation split, which gets one layout in this many
+VALIDATION = 10  # YOLO needs a validation split, which gets one placement in this many
 WRITERS = 4
 SPLITS = ("train.txt", "val.txt")
 
@@ -106,7 +106,7 @@ class Output:
         }
 
     def finish(self, journals: Journals) -> Counter[str]:
-        """Write the files that list every scene, and return the sums of the layouts' counts."""
+        """Write the files that list every scene, and return the sums of the placements' counts."""
         blends, counts = len(self.dataset.config.blend), Counter[str]()
         for record in islice(journals, 0, None, blends):
             counts.update(record["counts"])
@@ -138,7 +138,7 @@ class Output:
         file.write("}\n")
 
     def _write_splits(self, journals: Journals) -> None:
-        """All blends of a layout are on one side. A single layout has to serve as both."""
+        """All blends of a placement are on one side. A single placement has to serve as both."""
         count, blends = self.dataset.count, len(self.dataset.config.blend)
         held_out = range(min(VALIDATION, count) - 1, count, VALIDATION)
         for side, split in enumerate(SPLITS):

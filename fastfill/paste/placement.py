@@ -1,4 +1,4 @@
-"""What a scene holds, and where. Layout n depends only on the settings, the sources and n."""
+"""What a scene holds, and where. Placement n depends only on the settings, the sources and n."""
 
 import math
 from collections import Counter
@@ -16,14 +16,16 @@ from fastfill.paste.config import PasteConfig
 from fastfill.paste.sources import Background, Backgrounds, Cutout, Cutouts, Instance, resized
 
 TRIES = 20  # for a usable cut-out, and for a place at each size
-SHRINKS = (1, 0.7, 0.5, 0.35)
-MOST_ENLARGED = 2  # times its size in its photo; more would paste a blur
+SHRINKS = (1, 0.7, 0.5, 0.35)  # factors on the side, each of which halves the area
+MAX_ENLARGEMENT = 2  # times its size in its source image; more would paste a blur
 
 T = TypeVar("T", Cutout, Background)
 
 
 @dataclass
-class Layout:
+class Placement:
+    """A scene before blending: its background, and the objects on it from back to front."""
+
     background: np.ndarray
     source: str
     """The background's file name."""
@@ -35,44 +37,45 @@ class Layout:
     """A line for each unusable file that was drawn."""
 
 
-def lay_out(
+def place_objects(
     number: int, config: PasteConfig, backgrounds: Backgrounds, objects: Cutouts, distractors: Cutouts | None
-) -> Layout:
-    layout = _empty_scene(number, config, backgrounds)
-    areas = [int(each.mask.sum()) for each in layout.instances]  # before anything hid them
+) -> Placement:
+    """Draw the background, objects and distractors of scene `number`, and a place for each."""
+    placement = _empty_scene(number, config, backgrounds)
+    areas = [int(each.mask.sum()) for each in placement.instances]  # before anything hid them
     kinds = ("object", objects, config.per_scene), ("distractor", distractors, config.distractors_per_scene)
     for kind, cutouts, (low, high) in kinds:
         random = stream(config.seed, number, kind)
         for _ in range(random.integers(low, high + 1) if cutouts else 0):
             assert cutouts is not None
-            draws = (_noted(cutouts[int(random.integers(len(cutouts)))], layout.faults) for _ in range(TRIES))
+            draws = (_usable(cutouts[int(random.integers(len(cutouts)))], placement.faults) for _ in range(TRIES))
             cutout = next(filter(None, draws), None)
-            patch = cutout and _place(cutout, layout, areas, config, random)
+            patch = cutout and _place(cutout, placement, areas, config, random)
             if not cutout or not patch:
-                layout.counts["skipped"] += 1
+                placement.counts["skipped"] += 1
                 continue
-            layout.patches.append(patch)
-            layout.instances = [_hidden(each, patch) for each in layout.instances]
+            placement.patches.append(patch)
+            placement.instances = [_hidden(each, patch) for each in placement.instances]
             if kind == "object":
-                layout.counts["pasted"] += 1
-                layout.instances.append(Instance(cutout.category, patch.box, patch.mask, pasted=True))
+                placement.counts["pasted"] += 1
+                placement.instances.append(Instance(cutout.category, patch.box, patch.mask, pasted=True))
                 areas.append(int(patch.mask.sum()))
-    _keep_visible(layout, Box(0, 0, *layout.background.shape[1::-1]))
-    return layout
+    _keep_visible(placement, Box(0, 0, *placement.background.shape[1::-1]))
+    return placement
 
 
-def _noted(item: T | str, faults: list[str]) -> T | None:
+def _usable(item: T | str, faults: list[str]) -> T | None:
     if not isinstance(item, str):
         return item
     faults.extend([item] if item else [])
     return None
 
 
-def _empty_scene(number: int, config: PasteConfig, backgrounds: Backgrounds) -> Layout:
-    """A random window of a background. Each background comes up once before any comes up again."""
+def _empty_scene(number: int, config: PasteConfig, backgrounds: Backgrounds) -> Placement:
+    """Draw a random window of a background. Each background comes up once before any comes up again."""
     faults: list[str] = []
-    for index in candidates(config.seed, number, len(backgrounds.photos)):
-        if background := _noted(backgrounds[index], faults):
+    for index in candidates(config.seed, number, len(backgrounds.images)):
+        if background := _usable(backgrounds[index], faults):
             break
     else:
         raise InputError(f"no background can be read any more; {faults[0]}")
@@ -80,22 +83,22 @@ def _empty_scene(number: int, config: PasteConfig, backgrounds: Backgrounds) -> 
     size = config.size or (width, height)
     x, y = stream(config.seed, number, "window").integers([width - size[0] + 1, height - size[1] + 1]).tolist()
     window = Box(x, y, x + size[0], y + size[1])
-    name = backgrounds.photos.path(index).name
-    layout = Layout(background.pixels[window.slices], name, background.instances, faults=faults)
-    _keep_visible(layout, window)
-    return layout
+    name = backgrounds.images.path(index).name
+    placement = Placement(background.pixels[window.slices], name, background.instances, faults=faults)
+    _keep_visible(placement, window)
+    return placement
 
 
-def _keep_visible(layout: Layout, window: Box) -> None:
+def _keep_visible(placement: Placement, window: Box) -> None:
     """Cut the instances to `window`, tighten their boxes and drop those of which nothing is left."""
     kept = []
-    for each in layout.instances:
+    for each in placement.instances:
         inside = each.box.overlap(window)
         if min(inside.shape) > 0 and (tight := bounds(each.mask, inside.within(each.box))):
             box = tight.within(window.within(each.box))
             kept.append(replace(each, box=box, mask=np.ascontiguousarray(each.mask[tight.slices])))
-    layout.counts["dropped"] += len(layout.instances) - len(kept)
-    layout.instances = kept
+    placement.counts["dropped"] += len(placement.instances) - len(kept)
+    placement.instances = kept
 
 
 def _hidden(instance: Instance, patch: Patch) -> Instance:
@@ -108,17 +111,17 @@ def _hidden(instance: Instance, patch: Patch) -> Instance:
 
 
 def _place(
-    cutout: Cutout, layout: Layout, areas: list[int], config: PasteConfig, random: np.random.Generator
+    cutout: Cutout, placement: Placement, areas: list[int], config: PasteConfig, random: np.random.Generator
 ) -> Patch | None:
     """Try places, then smaller sizes, until the truncation and the occlusion are within their limits."""
-    frame = Box(0, 0, *layout.background.shape[1::-1])
+    frame = Box(0, 0, *placement.background.shape[1::-1])
     scale, angle = random.uniform(*config.scale), random.uniform(-config.rotation, config.rotation)
     flip, table = random.random() < 0.5 and config.flip, _lighting(config.lighting, random)
-    side = scale * cutout.side if config.own_size else min(scale * min(frame.shape), MOST_ENLARGED * cutout.side)
+    side = scale * cutout.side if config.own_size else min(scale * min(frame.shape), MAX_ENLARGEMENT * cutout.side)
     factor = side / max(cutout.pixels.shape[:2])
     fit = min(1, *(np.array(frame.shape) / _extent(cutout.pixels.shape, angle) / factor))
     for shrink in SHRINKS:
-        if (whole := _posed(cutout.pixels, factor * fit * shrink, angle, flip)) is None:
+        if (whole := _transformed(cutout.pixels, factor * fit * shrink, angle, flip)) is None:
             return None
         sides = np.array(whole.box.shape)
         outside = (config.truncation * sides).astype(int)
@@ -131,39 +134,39 @@ def _place(
             shown = box.overlap(frame)
             part = shown.within(box).slices
             patch = Patch.cut(whole.colour[part], whole.mask[part], shown.x0, shown.y0)
-            if patch and np.count_nonzero(patch.mask) >= least and _leaves_enough(patch, layout, areas, config):
-                layout.counts["shrunk"] += int(fit * shrink < 1)
+            if patch and np.count_nonzero(patch.mask) >= least and _leaves_enough(patch, placement, areas, config):
+                placement.counts["shrunk"] += int(fit * shrink < 1)
                 return replace(patch, colour=cv2.LUT(patch.colour, table))
     return None
 
 
-def _leaves_enough(patch: Patch, layout: Layout, areas: list[int], config: PasteConfig) -> bool:
+def _leaves_enough(patch: Patch, placement: Placement, areas: list[int], config: PasteConfig) -> bool:
     return all(
         each.crowd or np.count_nonzero(_hidden(each, patch).mask) >= (1 - config.occlusion) * area
-        for each, area in zip(layout.instances, areas, strict=True)
+        for each, area in zip(placement.instances, areas, strict=True)
     )
 
 
 def _extent(shape: tuple[int, ...], angle: float) -> np.ndarray:
-    """The height and width of a picture's box once it is turned."""
+    """Return the height and width of an image's bounding box once it is rotated."""
     cos, sin = abs(math.cos(math.radians(angle))), abs(math.sin(math.radians(angle)))
     return np.array([shape[0] * cos + shape[1] * sin, shape[0] * sin + shape[1] * cos])
 
 
-def _posed(pixels: np.ndarray, factor: float, angle: float, flip: bool) -> Patch | None:
-    """Resampled with its colours multiplied by alpha, so that nothing around the object bleeds into it."""
+def _transformed(pixels: np.ndarray, factor: float, angle: float, flip: bool) -> Patch | None:
+    """Resize, rotate and flip a cut-out. Its alpha is premultiplied, so that nothing around it bleeds in."""
     pixels = resized(cv2.flip(pixels, 1) if flip else pixels, factor)
     if angle:
         (height, width), (tall, wide) = pixels.shape[:2], np.ceil(_extent(pixels.shape, angle)).astype(int).tolist()
-        turn = cv2.getRotationMatrix2D(((width - 1) / 2, (height - 1) / 2), angle, 1)
-        turn[:, 2] += (wide - width) / 2, (tall - height) / 2
-        pixels = cv2.warpAffine(pixels, turn, (wide, tall), flags=cv2.INTER_CUBIC)
+        matrix = cv2.getRotationMatrix2D(((width - 1) / 2, (height - 1) / 2), angle, 1)
+        matrix[:, 2] += (wide - width) / 2, (tall - height) / 2
+        pixels = cv2.warpAffine(pixels, matrix, (wide, tall), flags=cv2.INTER_CUBIC)
     colour, alpha = cv2.cvtColor(pixels, cv2.COLOR_RGBA2RGB), cv2.extractChannel(pixels, 3)
     return Patch.cut(cv2.divide(colour, cv2.merge([alpha] * 3), scale=255), alpha > 127)
 
 
 def _lighting(strength: float, random: np.random.Generator) -> np.ndarray:
-    """A look-up table, uint8 [256, 1, 3], of an exposure, a gamma and a warm or cool cast."""
+    """Draw a look-up table, uint8 [256, 1, 3], of an exposure, a gamma and a warm or cool cast."""
     exposure, gamma, warmth = np.exp(random.uniform(-strength, strength, 3) * (1, 1, 0.25))
     levels = np.linspace(0, 1, 256)[:, None, None] ** gamma * exposure * (warmth, 1, 1 / warmth)
     return np.rint(255 * levels.clip(0, 1)).astype(np.uint8)

@@ -16,6 +16,7 @@ SCENES, COLUMNS, CELL, GUTTER = 12, 3, 480, 4
 
 
 def preview(scenes: list[tuple[Path, Record]], categories: dict[str, int]) -> np.ndarray:
+    """Draw each image file with its record's annotations, on one uint8 [H, W, 3] sheet."""
     names = {key: name for name, key in categories.items()}
     cells = [_cell(path, record, names) for path, record in scenes]
     width, height = (max(cell.size[axis] for cell in cells) + GUTTER for axis in (0, 1))

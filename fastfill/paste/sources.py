@@ -15,7 +15,7 @@ from fastfill.errors import InputError
 from fastfill.io.boxes import Box, bounds
 from fastfill.io.images import read_photo
 from fastfill.paste.config import LONGEST_SIDE, PasteConfig
-from fastfill.paste.labelled_images import Label, Photos
+from fastfill.paste.labelled_images import Label, LabelledImages
 
 CACHE_BYTES = 64 << 20  # for each source, in each process
 PROBES = 200  # a source of which this many objects, spread over it, are unusable is refused
@@ -61,20 +61,20 @@ T = TypeVar("T", Cutout, Background)
 
 
 class _Source(Generic[T]):
-    def __init__(self, photos: Photos, config: PasteConfig, read: Callable[[int], T | str]) -> None:
-        self.photos, self.config = photos, config
+    def __init__(self, images: LabelledImages, config: PasteConfig, read: Callable[[int], T | str]) -> None:
+        self.images, self.config = images, config
         self._read: Callable[[int], T | str] = read
-        # Nothing is evicted. Draws are uniform, so that would gain no hits, and each newcomer would pin another part of
+        # Nothing is evicted. Draws are uniform, so that would gain no hits, and each new item would pin another part of
         # the heap, which then grows with the count of scenes.
         self._cache: dict[int, T | str] = {}
         self._bytes = 0
 
     def __getitem__(self, index: int) -> T | str:
-        """The item, or a line that says why it cannot be used. The line is empty for one that is only too small."""
+        """Return the item, or a line that says why it cannot be used, which is empty if it is only too small."""
         if index in self._cache:
             return self._cache[index]
         item = self._read(index)
-        if (total := self._bytes + _weight(item)) <= CACHE_BYTES:
+        if (total := self._bytes + _size_in_cache(item)) <= CACHE_BYTES:
             self._cache[index], self._bytes = item, total
         return item
 
@@ -85,51 +85,53 @@ class _Source(Generic[T]):
                 return
             causes.append(item)
         cause = next(filter(None, causes), f"their masks are empty, or under {self.config.min_side} px a side")
-        raise InputError(f"{self.photos.source} has no usable {what}; {cause}")
+        raise InputError(f"{self.images.source} has no usable {what}; {cause}")
 
 
-def _weight(item: Cutout | Background | str) -> int:
+def _size_in_cache(item: Cutout | Background | str) -> int:
     return 1024 + (0 if isinstance(item, str) else item.nbytes)
 
 
-def _cause(path: Path, error: Exception) -> str:
+def _error_line(path: Path, error: Exception) -> str:
     return str(error) if str(error).startswith(str(path.parent)) else f"{path}: {error}"
 
 
 class Cutouts(_Source[Cutout]):
-    def __init__(self, photos: Photos, config: PasteConfig, wanted: tuple[str, ...] = ()) -> None:
-        super().__init__(photos, config, self._cutout)
-        for name in set(wanted) - photos.categories.keys():
-            close = difflib.get_close_matches(name, list(photos.categories), 5, 0)
-            raise InputError(f"{photos.source} has no category {name!r}; the nearest are {', '.join(close)}")
-        self.categories = {name: key for name, key in photos.categories.items() if not wanted or name in wanted}
-        self._places, boxes = array("q"), 0  # a photo and one of its labels, for each object
-        for index in range(len(photos)):
-            for number, label in enumerate(photos.labels(index)):
+    """Reads the objects of the `wanted` categories, or of all."""
+
+    def __init__(self, images: LabelledImages, config: PasteConfig, wanted: tuple[str, ...] = ()) -> None:
+        super().__init__(images, config, self._cutout)
+        for name in set(wanted) - images.categories.keys():
+            close = difflib.get_close_matches(name, list(images.categories), 5, 0)
+            raise InputError(f"{images.source} has no category {name!r}; the nearest are {', '.join(close)}")
+        self.categories = {name: key for name, key in images.categories.items() if not wanted or name in wanted}
+        self._objects, boxes = array("q"), 0  # an image and one of its labels, for each object
+        for index in range(len(images)):
+            for number, label in enumerate(images.labels(index)):
                 if label.category in self.categories and not label.crowd:
                     usable = config.boxes or label.kind != "box"
                     boxes += not usable
-                    self._places.extend((index, number) if usable else ())
+                    self._objects.extend((index, number) if usable else ())
         if boxes and not len(self):
-            raise InputError(f"{photos.source} has boxes only; pasting needs masks, or --boxes to paste whole boxes")
+            raise InputError(f"{images.source} has boxes only; pasting needs masks, or `boxes` to paste whole boxes")
         if not len(self):
-            raise InputError(f"{photos.source} has no labelled objects" + f" of {', '.join(wanted)}" * bool(wanted))
+            raise InputError(f"{images.source} has no labelled objects" + f" of {', '.join(wanted)}" * bool(wanted))
         if boxes:
-            photos.notes.append(f"{boxes} objects of {photos.source} have only a box, and are left out; see --boxes")
+            images.notes.append(f"{boxes} objects of {images.source} have only a box, and are left out; see `boxes`")
         self._check_usable(len(self), "objects")
 
     def __len__(self) -> int:
-        return len(self._places) // 2
+        return len(self._objects) // 2
 
     def _cutout(self, index: int) -> Cutout | str:
-        photo, number = self._places[2 * index : 2 * index + 2]
-        label, config = self.photos.labels(photo)[number], self.config
+        image, number = self._objects[2 * index : 2 * index + 2]
+        label, config = self.images.labels(image)[number], self.config
         try:
-            pixels, mask = self._masked(photo, label)
+            pixels, mask = self._masked(image, label)
         except UNREADABLE as error:
-            return _cause(self.photos.path(photo), error)
+            return _error_line(self.images.path(image), error)
         if (box := bounds(mask)) is None:
-            return f"{self.photos.path(photo)}: its mask is empty" if label.kind in ("file", "alpha") else ""
+            return f"{self.images.path(image)}: its mask is empty" if label.kind in ("file", "alpha") else ""
         if min(box.shape) < config.min_side:
             return ""
         pixels = pixels[box.slices] | np.array([0, 0, 0, 255], np.uint8)
@@ -138,55 +140,58 @@ class Cutouts(_Source[Cutout]):
         return Cutout(resized(pixels, min(most / side, 1)), side, label.category)
 
     def _masked(self, index: int, label: Label) -> tuple[np.ndarray, np.ndarray]:
-        """The photo as uint8 RGBA, and the object's mask."""
-        photo = read_photo(self.photos.path(index))
+        """Return the image as uint8 RGBA, and the object's mask."""
+        photo = read_photo(self.images.path(index))
         pixels = np.asarray(photo.eight_bit().to_pil().convert("RGBA"))
         opaque = pixels[..., 3] > pixels[..., 3].max() // 2
         if label.kind == "alpha":
             if photo.alpha is None and not self.config.boxes:
-                raise InputError("it has no alpha channel and no mask file; --boxes would paste all of it")
+                raise InputError("it has no alpha channel and no mask file; `boxes` would paste all of it")
             return pixels, opaque
-        mask = self.photos.mask(index, label, pixels.shape[:2])
+        mask = self.images.mask(index, label, pixels.shape[:2])
         if label.kind == "file":
             mask = mask ^ self.config.invert_masks
             if mask[[0, -1]].all() and mask[:, [0, -1]].all() and not mask.all():
-                raise InputError("its mask marks the surroundings and not the object; see --invert-masks")
+                raise InputError("its mask marks the surroundings and not the object; see `invert_masks`")
         return pixels, mask & opaque
 
 
 class Backgrounds(_Source[Background]):
-    def __init__(self, photos: Photos, config: PasteConfig) -> None:
-        super().__init__(photos, config, self._background)
-        self._check_usable(len(photos), "backgrounds")
+    """Reads each image with its labels, resized to cover a scene."""
+
+    def __init__(self, images: LabelledImages, config: PasteConfig) -> None:
+        super().__init__(images, config, self._background)
+        self._check_usable(len(images), "backgrounds")
 
     def _factor(self, height: int, width: int) -> float:
         size = self.config.size
         return max(size[0] / width, size[1] / height) if size else 1
 
     def _reduction(self, height: int, width: int) -> int:
-        # The longer side of the scene on the shorter of the photo, since the photo may yet be turned upright.
+        # The longer side of the scene on the shorter of the image, since the image may yet be rotated upright.
         most = min(height, width) / max(self.config.size) if self.config.size else 1
         return next((n for n in (8, 4, 2) if n <= most), 1)
 
     def _background(self, index: int) -> Background | str:
-        path = self.photos.path(index)
+        path = self.images.path(index)
         try:
             pixels, (height, width) = read_reduced(path, self._reduction)
             factor = self._factor(height, width)
             if max(height, width) * factor > 4 * LONGEST_SIDE:
                 raise InputError(f"at {width}x{height} it is too long to be a background")
             pixels, instances = _resize(pixels, round(width * factor), round(height * factor)), []
-            for label in self.photos.labels(index):
-                cover = resized(self.photos.mask(index, label, (height, width)).view(np.uint8) * np.uint8(255), factor)
+            for label in self.images.labels(index):
+                cover = resized(self.images.mask(index, label, (height, width)).view(np.uint8) * np.uint8(255), factor)
                 if box := bounds(mask := cover > cover.max() // 2):
                     boxed = label.kind == "box"
                     instances.append(Instance(label.category, box, mask[box.slices].copy(), label.crowd, False, boxed))
         except UNREADABLE as error:
-            return _cause(path, error)
+            return _error_line(path, error)
         return Background(pixels, instances)
 
 
 def resized(pixels: np.ndarray, factor: float) -> np.ndarray:
+    """Resize an [H, W] or [H, W, C] image by `factor`."""
     height, width = pixels.shape[:2]
     return _resize(pixels, max(round(width * factor), 1), max(round(height * factor), 1))
 

@@ -36,14 +36,13 @@ def write_sources(root):
     return root
 
 
-def write_coco(root, pictures, annotations, categories):
-    """`annotations` are (number of the picture, category id, fields)."""
-    for number, picture in enumerate(pictures):
-        put(root / f"images/{number}.png", picture)
+def write_coco(root, images, annotations, categories):
+    """`annotations` are (number of the image, category id, fields)."""
+    for number, image in enumerate(images):
+        put(root / f"images/{number}.png", image)
     content = {
         "images": [
-            {"id": n, "file_name": f"{n}.png", "height": p.shape[0], "width": p.shape[1]}
-            for n, p in enumerate(pictures)
+            {"id": n, "file_name": f"{n}.png", "height": p.shape[0], "width": p.shape[1]} for n, p in enumerate(images)
         ],
         "annotations": [{"id": n, "image_id": i, "category_id": c, **f} for n, (i, c, f) in enumerate(annotations)],
         "categories": [{"id": key, "name": name} for key, name in categories.items()],

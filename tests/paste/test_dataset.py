@@ -113,7 +113,7 @@ def write_bar(form, root):
         (root / "labels").mkdir()
         (root / "labels/a.txt").write_text("0 " + " ".join(str(n / 32) for n in shapes["polygon"][0]) + "\r\n")
         (root / "data.yaml").write_text("names: [bar]", "utf-8-sig")
-    elif form == "turned":
+    elif form == "rotated":
         exif = Image.Exif()
         exif[274] = 6
         put(folder / "é 1.PNG", np.rot90(rgba_of("bar")), exif=exif)
@@ -126,7 +126,7 @@ def write_bar(form, root):
 
 
 @pytest.mark.parametrize(
-    "form", ["rle", "counts", "polygon", "yolo", "turned", "palette", "a.pbm", "a_mask.png", "masks/a.png"]
+    "form", ["rle", "counts", "polygon", "yolo", "rotated", "palette", "a.pbm", "a_mask.png", "masks/a.png"]
 )
 def test_every_form_of_an_object_gives_the_same_scenes(make, tmp_path, form):
     write_bar(form, tmp_path)
@@ -137,7 +137,7 @@ def test_every_form_of_an_object_gives_the_same_scenes(make, tmp_path, form):
 @pytest.mark.parametrize("outline", [[], [[]], [[1, 4, 28, 12]]])
 def test_boxes_are_pasted_only_on_request(make, tmp_path, outline):
     write_coco(tmp_path, [photo_of("bar")], [(0, 1, {"bbox": [1, 4, 28, 12], "segmentation": outline})], {1: "bar"})
-    with pytest.raises(InputError, match=r"needs masks, or --boxes"):
+    with pytest.raises(InputError, match=r"needs masks, or `boxes`"):
         make(tmp_path)
     assert same(make(tmp_path, boxes=True), make(category="bar"))
 
@@ -145,16 +145,16 @@ def test_boxes_are_pasted_only_on_request(make, tmp_path, outline):
 def test_an_inverted_mask_is_refused_until_it_is_declared(make, tmp_path):
     put(tmp_path / "bar/a.png", photo_of("bar"))
     put(tmp_path / "bar/a_mask.png", ~shape_of("bar"))
-    with pytest.raises(InputError, match="--invert-masks"):
+    with pytest.raises(InputError, match="`invert_masks`"):
         make(tmp_path)
     assert same(make(tmp_path, invert_masks=True), make(category="bar"))
 
 
 def test_background_labels_follow_the_resize_the_crop_and_what_hides_them(make, tmp_path):
-    picture, cat, far = np.full((96, 400, 3), BLUE, np.uint8), box((96, 400), 20, 70, 120, 280), (0, 8, 0, 8)
-    picture[cat] = (200, 0, 200)
+    pixels, cat, far = np.full((96, 400, 3), BLUE, np.uint8), box((96, 400), 20, 70, 120, 280), (0, 8, 0, 8)
+    pixels[cat] = (200, 0, 200)
     labels = [(0, 7, {"segmentation": rle(cat)}), (0, 9, {"segmentation": rle(box((96, 400), *far))})]
-    dataset = make(backgrounds=write_coco(tmp_path, [picture], labels, {7: "cat", 9: "bar"}), count=8, category="ring")
+    dataset = make(backgrounds=write_coco(tmp_path, [pixels], labels, {7: "cat", 9: "bar"}), count=8, category="ring")
     assert dataset.categories == {"cat": 7, "bar": 9, "ring": 10}
     for image, target in dataset:
         assert np.array_equal(target["masks"][target["labels"] == 7].sum(0), showing(image, (200, 0, 200)))
@@ -168,7 +168,7 @@ def test_yolo_backgrounds_keep_their_boxes_and_their_validation_split_stays_out(
         (tmp_path / f"labels/{split}/a.txt").write_text("1 0.5 0.25 0.25 0.25\n")
     (tmp_path / "data.yaml").write_text("names:\n  0: no\n  1: cat\n")
     dataset = make(backgrounds=tmp_path, per_scene=(0, 0))
-    assert dataset.categories == {"no": 1, "cat": 2, "bar": 3, "ring": 4} and len(dataset.backgrounds.photos) == 1
+    assert dataset.categories == {"no": 1, "cat": 2, "bar": 3, "ring": 4} and len(dataset.backgrounds.images) == 1
     assert dataset[0][1]["boxes"].tolist() == [[24, 6, 40, 18]] and dataset[0][1]["labels"].tolist() == [2]
 
 
@@ -180,8 +180,8 @@ def test_single_files_serve_as_sources(root, make):
 def test_mask_files_are_not_taken_for_backgrounds(make, tmp_path):
     for name in ("images/a.png", "masks/a.png", "b.png", "b_mask.png"):
         put(tmp_path / name, noise(48, 64, 3))
-    photos = make(backgrounds=tmp_path).backgrounds.photos
-    assert [photos.path(index) for index in range(len(photos))] == [tmp_path / "b.png", tmp_path / "images/a.png"]
+    images = make(backgrounds=tmp_path).backgrounds.images
+    assert [images.path(index) for index in range(len(images))] == [tmp_path / "b.png", tmp_path / "images/a.png"]
 
 
 def test_panoptic_backgrounds_keep_their_things(make, tmp_path):
@@ -202,7 +202,7 @@ def test_distractors_are_never_of_a_labelled_category(root, make):
         make(distractors=root / "objects")
 
 
-def test_blends_share_their_layout_and_inpainting_changes_only_the_gap(make):
+def test_blends_share_their_placement_and_inpainting_changes_only_the_gap(make):
     samples = list(make(blend="all", count=1))
     (hard, labels), (filled, _) = samples[0], samples[-1]
     assert len({image.numpy().tobytes() for image, _ in samples}) == 6
@@ -244,7 +244,7 @@ def test_the_cache_is_bounded_and_changes_nothing(make, monkeypatch):
 
 
 def test_a_full_cache_keeps_what_it_has_and_blends_share_one_reading(make, monkeypatch):
-    """Turning its items over would fragment the heap."""
+    """Evicting its items would fragment the heap."""
     monkeypatch.setattr(sources, "CACHE_BYTES", 4500)
     dataset, reads = make(count=8, blend=("none", "box"), per_scene=(4, 4)), []
     held, read = dict(dataset.objects._cache), dataset.objects._read

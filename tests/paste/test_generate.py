@@ -21,7 +21,7 @@ from fastfill.data.datasets.yolo import polygon
 from fastfill.io.ledger import LEDGER
 from fastfill.models.file import load_model
 from fastfill.paste import PasteConfig, PasteDataset
-from fastfill.paste.labelled_images import Photos
+from fastfill.paste.labelled_images import LabelledImages
 
 USUAL = "--objects objects --backgrounds backgrounds --size 64x48 --model m.safetensors --device cpu --workers 0"
 
@@ -218,12 +218,12 @@ def test_a_backgrounds_boxes_and_crowds_are_kept_as_what_they_are(run):
     boxed, crowd = coco.anns.values()
     assert (boxed["bbox"], boxed["area"], crowd["iscrowd"], crowd["area"]) == ([20, 10, 8, 6], 48, 1, 81)
     assert np.array_equal(coco.annToMask(boxed), box((48, 64), 10, 16, 20, 28))
-    assert [label.kind for label in Photos(Path("out")).labels(0)] == ["box", "coco"]
+    assert [label.kind for label in LabelledImages(Path("out")).labels(0)] == ["box", "coco"]
     assert "has boxes only" in run("--objects out --count 1 -o again", 1)
     assert len(Path("out/labels/000000.txt").read_text().splitlines()) == 1
 
 
-def test_the_cut_paste_learn_layout_is_read_from_its_root(run):
+def test_the_cut_paste_learn_dataset_is_read_from_its_root(run):
     Path("all").mkdir()
     for old, new in {
         "objects": "objects_dir",

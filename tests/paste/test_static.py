@@ -19,9 +19,9 @@ from scipy import ndimage
 from fastfill.errors import InputError
 from fastfill.paste.blends import Patch
 from fastfill.paste.config import PasteConfig
-from fastfill.paste.static.camera import fit_background, watch
+from fastfill.paste.static.camera import fit_background, observe
 from fastfill.paste.static.footage import Footage, pair_masks, read_foreground
-from fastfill.paste.static.frames import lay_out
+from fastfill.paste.static.frames import place_objects
 
 FRAMES = 12
 BACKGROUND = noise(80, 160, 3) // 8 + np.array([60, 60, 160], np.uint8)
@@ -65,7 +65,7 @@ def run(tmp_path, monkeypatch, cli):
     return run
 
 
-def pictures(folder):
+def images(folder):
     return [np.asarray(Image.open(path)) for path in sorted(Path(folder).iterdir())]
 
 
@@ -79,7 +79,7 @@ def test_labels_follow_the_pixels_and_only_the_gap_is_inpainted(run):
     assert np.array_equal(Image.open("out/background.png"), BACKGROUND)
     assert Path("out/temporalROI.txt").read_text() == "1 3\n" and Path("out/preview.jpg").exists()
     assert sorted(contents("out"))[::3] == ["gt000001.png", "in000001.png"]
-    for hard, filled, labels in zip(*map(pictures, ("hard/input", "out/input", "out/groundtruth")), strict=True):
+    for hard, filled, labels in zip(*map(images, ("hard/input", "out/input", "out/groundtruth")), strict=True):
         pasted = (hard != BACKGROUND).any(2)
         assert np.array_equal(labels, np.select([pasted, ndimage.distance_transform_edt(~pasted) <= 3], [255, 170]))
         assert any(np.array_equal(shot(index)[0][pasted], hard[pasted]) for index in range(FRAMES))
@@ -116,27 +116,27 @@ def test_a_given_background_keeps_out_what_stood_still(run):
     run("parked --blend none --background parked/0.png -o given")
     assert np.array_equal(Image.open("median/background.png"), shot(0)[0])
     assert np.array_equal(Image.open("given/background.png"), BACKGROUND)
-    for frame, labels in zip(pictures("given/input"), pictures("given/groundtruth"), strict=True):
+    for frame, labels in zip(images("given/input"), images("given/groundtruth"), strict=True):
         assert set(labels[(frame != BACKGROUND).any(2)]) == {255}
 
 
 def test_a_frame_in_other_light_is_left_out_and_none_is_read_past_the_span(tmp_path):
     put(write_footage(tmp_path) / "frames/f4.png", np.full_like(BACKGROUND, 250))
     (tmp_path / "frames/f11.png").write_bytes(b"cut")
-    camera = watch(Footage(tmp_path / "frames"), range(1, 11), 200)
+    camera = observe(Footage(tmp_path / "frames"), range(1, 11), 200)
     assert camera.unsteady == 1 and list(camera.objects) == [1, 2, 3, 5, 6, 7, 8, 9, 10]
     assert all(len(patches) == 2 for patches in camera.objects.values())
 
 
 def test_a_video_and_frames_as_users_save_them_give_the_same_dataset(run):
     write_video("rtsp:caf\udce9%d.avi")
-    turned = Image.Exif()
-    turned[0x0112] = 6
+    rotated = Image.Exif()
+    rotated[0x0112] = 6
     for index in range(FRAMES):
         frame, mask = shot(index)
         put(f"odd/{index}_MASK.png", mask * np.uint8(1))
         if index % 3 == 0:
-            put(f"odd/{index}.PNG", np.rot90(frame), exif=turned)
+            put(f"odd/{index}.PNG", np.rot90(frame), exif=rotated)
         elif index % 3 == 1:
             cv2.imwrite(f"odd/{index}.png", frame[..., ::-1] * np.uint16(257))
         else:
@@ -170,7 +170,7 @@ def test_nearer_objects_hide_no_more_than_the_limit(seed, limit):
     random = np.random.default_rng(seed)
     places = random.integers(0, 30, (6, 2)).tolist()
     objects = [Patch.cut(noise(32, 32, 3), shape_of(random.choice(["ring", "bar"])), *place) for place in places]
-    patches, skipped = lay_out(objects, PasteConfig(per_scene=(5, 5), occlusion=limit), random)
+    patches, skipped = place_objects(objects, PasteConfig(per_scene=(5, 5), occlusion=limit), random)
     owner = np.full((64, 64), -1)
     for number, patch in enumerate(patches):
         owner[patch.box.slices][patch.mask] = number
@@ -228,7 +228,7 @@ def test_the_scene_is_a_coco_dataset_and_fine_tuning_gets_it(run, monkeypatch):
     run("frames --masks masks --fine-tune 2 -o out")
     run("frames --masks masks --model tuned.safetensors -o given")
     assert asked == [([Path("out/scene")], Path("out"), 2, "m.safetensors", "cpu", 0)]
-    assert np.array_equal(pictures("out/input"), pictures("given/input"))
+    assert np.array_equal(images("out/input"), images("given/input"))
 
 
 @pytest.mark.parametrize(
@@ -236,7 +236,7 @@ def test_the_scene_is_a_coco_dataset_and_fine_tuning_gets_it(run, monkeypatch):
     [
         ("nowhere", "nowhere: No such file"),
         ("bad.mp4", "not a video"),
-        ("empty", "holds no pictures"),
+        ("empty", "holds no images"),
         ("frames/f0.png", "at least 3 frames"),
         ("frames --start 11", "gave 1 of its 12"),
         ("still", "nothing moves"),

@@ -1,4 +1,4 @@
-"""YOLO labels, read and written: a row per object, of its class and a box or polygon in shares of the frame."""
+"""YOLO labels, read and written: a row per object, of its class and a box or polygon in fractions of the frame."""
 
 import json
 from collections.abc import Iterable, Sequence
@@ -14,12 +14,13 @@ NAME_FILES = ("data.yaml", "dataset.yaml", "classes.txt")
 
 
 def is_dataset(folder: Path) -> bool:
+    """Return whether `folder` holds YOLO labels."""
     named = any((folder / name).is_file() for name in NAME_FILES)
     return (named or (folder / "labels").is_dir()) and any(p.name not in NAME_FILES for p in folder.rglob("*.txt"))
 
 
 def read_names(root: Path) -> dict[int, str]:
-    """The class names of a dataset, or of the one that `root` is a split of."""
+    """Read the class names of a dataset, or of the one that `root` is a split of."""
     files = (folder / name for folder in (root, root / "labels", root.parent) for name in NAME_FILES)
     if (path := next(filter(Path.is_file, files), None)) is None:
         return {}
@@ -33,9 +34,9 @@ def read_names(root: Path) -> dict[int, str]:
         raise InputError(f'{path} must be YAML that lists the classes under "names"') from error
 
 
-def read_rows(photo: Path, root: Path) -> list[tuple[int, list[float]]]:
-    """A photo's rows, from the file beside it or the one in labels/."""
-    name = photo.relative_to(root).with_suffix(".txt")
+def read_rows(image: Path, root: Path) -> list[tuple[int, list[float]]]:
+    """Read an image's rows, from the file beside it or the one in labels/."""
+    name = image.relative_to(root).with_suffix(".txt")
     mirrored = root.joinpath(*("labels" if part == "images" else part for part in name.parts))
     if (path := next(filter(Path.is_file, (mirrored, root / name, root / "labels" / name)), None)) is None:
         return []
@@ -57,20 +58,23 @@ def _text(path: Path) -> str:
 
 
 def rectangle(x: float, y: float, width: float, height: float) -> list[list[float]]:
+    """Return a box as a COCO polygon."""
     return [[x, y, x + width, y, x + width, y + height, x, y + height]]
 
 
 def outline(values: list[float], height: int, width: int) -> list[list[float]]:
-    """A row's values as a COCO polygon."""
+    """Convert a row's values to a COCO polygon in pixels."""
     points = np.reshape(values, (-1, 2)) * (width, height)
     return rectangle(*(points[0] - points[1] / 2), *points[1]) if len(points) == 2 else [points.ravel().tolist()]
 
 
 def box_row(number: int, box: Box, shape: tuple[int, ...]) -> str:
+    """Format `box`, in an image whose (H, W) is `shape`, as a row of class `number`."""
     return _row(number, np.array([((box.x0 + box.x1) / 2, (box.y0 + box.y1) / 2), box.shape[::-1]]), shape)
 
 
 def polygon_row(number: int, box: Box, mask: np.ndarray, shape: tuple[int, ...]) -> str:
+    """Format the outline of `mask`, which is the size of `box`, as a row of class `number`."""
     return _row(number, polygon(mask) + box[:2], shape)
 
 
@@ -79,7 +83,10 @@ def _row(number: int, points: np.ndarray, shape: tuple[int, ...]) -> str:
 
 
 def polygon(mask: np.ndarray) -> np.ndarray:
-    """[N, 2] of x, y: one closed path along the pixels' edges. It goes to each further piece or hole, and back."""
+    """Trace a bool [H, W] mask as one closed path along the pixels' edges, [N, 2] of x, y.
+
+    The path goes to each further piece or hole, and back.
+    """
     # Traced at twice the size, an outline passes through the quarter of each pixel that is nearest its corner.
     doubled = cv2.resize(mask.view(np.uint8), None, fx=2, fy=2, interpolation=cv2.INTER_NEAREST)
     contours, _ = cv2.findContours(doubled, cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE)
@@ -98,6 +105,6 @@ def _corners(contour: np.ndarray) -> np.ndarray:
 
 
 def data_yaml(names: Iterable[str], splits: Sequence[str]) -> str:
-    """With no "path" key, a trainer looks for the splits beside this file."""
+    """Return the text of data.yaml. With no "path" key, a trainer looks for the splits beside this file."""
     lines = [f"  {number}: {json.dumps(name, ensure_ascii=False)}\n" for number, name in enumerate(names)]
     return f"train: {splits[0]}\nval: {splits[1]}\nnc: {len(lines)}\nnames:\n{''.join(lines)}"

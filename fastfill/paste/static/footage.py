@@ -21,21 +21,21 @@ STATIC, SHADOW, OUTSIDE, UNKNOWN, MOVING = CDNET = (0, 50, 85, 170, 255)
 
 
 class Footage:
-    """Frames that count from 0: a video's, or a folder's pictures with the numbers in their names rising."""
+    """Reads frames, which count from 0: a video's, or a folder's images with the numbers in their names rising."""
 
     def __init__(self, path: Path) -> None:
         path.stat()
         self.path = path / "input" if (path / "input").is_dir() else path  # as CDnet keeps them
-        pictures = _listing(self.path, SUFFIXES) if path.is_dir() else []
-        self.names = MaskNames(pictures)
-        self.files = [file for file in pictures if not self.names.is_mask(file)]
+        images = _listing(self.path, SUFFIXES) if path.is_dir() else []
+        self.names = MaskNames(images)
+        self.files = [file for file in images if not self.names.is_mask(file)]
         if path.is_dir() and not self.files:
-            raise InputError(f"{self.path} holds no pictures; give a folder of frames, or a video file")
+            raise InputError(f"{self.path} holds no images; give a folder of frames, or a video file")
         self.count = len(self.files) or self._count_packets()
         self.shape: tuple[int, ...] = ()
 
     def read(self, indices: Sequence[int]) -> Iterator[tuple[int, np.ndarray]]:
-        """Each of the rising `indices` with its frame, uint8 [H, W, 3]."""
+        """Yield each of the rising `indices` with its frame, uint8 [H, W, 3]."""
         frames = (read_frame(self.files[i]) for i in indices) if self.files else self._decode(indices)
         for index, frame in zip(indices, frames, strict=False):
             name = self.files[index] if self.files else f"{self.path}, frame {index}"
@@ -73,7 +73,7 @@ class Footage:
 
 
 def pair_masks(footage: Footage, folder: Path) -> dict[int, Path]:
-    """The mask of each frame that has one: by name or else by its last number, and for a video in order."""
+    """Find the mask of each frame that has one: by name or else by its last number, and for a video in order."""
     shared = folder.samefile(footage.path)
     masks = [path for path in _listing(folder, MASK_SUFFIXES) if footage.names.is_mask(path) or not shared]
     if not footage.files:
@@ -97,7 +97,7 @@ def pair_masks(footage: Footage, folder: Path) -> dict[int, Path]:
 
 
 def read_foreground(path: Path, shape: tuple[int, ...]) -> np.ndarray:
-    """Bool [H, W]: what is `MOVING` if the file holds CDnet's labels, and otherwise what is white, as in any mask."""
+    """Read a mask as bool [H, W]: what is `MOVING` if it holds CDnet's labels, and otherwise what is white."""
     mask = read_photo(path, MASK_FORMATS)
     check_shape(path, mask.pixels.shape, shape)
     grey = mask.colour[..., :1]
@@ -115,6 +115,7 @@ def check_shape(path: Path | None, found: tuple[int, ...], shape: tuple[int, ...
 
 
 def read_frame(path: Path) -> np.ndarray:
+    """Read an image as uint8 [H, W, 3]."""
     photo = read_photo(path, MASK_FORMATS).eight_bit()
     return photo.pixels if photo.mode == "RGB" else np.asarray(photo.to_pil().convert("RGB"))
 
@@ -125,7 +126,7 @@ def _listing(folder: Path, suffixes: Collection[str]) -> list[Path]:
 
 
 def _natural(path: Path) -> tuple[str | int, ...]:
-    """The name as text, number, text, ..., text, so that frame9 comes before frame10."""
+    """Split the name into text, number, text, ..., text, so that frame9 comes before frame10."""
     return tuple(int(part) if i % 2 else part for i, part in enumerate(re.split(r"(\d+)", path.stem.lower())))
 
 

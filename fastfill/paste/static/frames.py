@@ -33,7 +33,7 @@ def render(camera: "Camera", numbers: Sequence[int], config: PasteConfig, filler
     (blend,), frames = config.blend, []
     objects = [patch for patches in camera.objects.values() for patch in patches]
     for number in numbers:
-        patches, skipped = lay_out(objects, config, stream(config.seed, number, "object"))
+        patches, skipped = place_objects(objects, config, stream(config.seed, number, "object"))
         image = compose(camera.background, patches, blend, stream(config.seed, number, "motion"))
         labels = np.full(image.shape[:2], STATIC, np.uint8)
         for patch in patches:
@@ -47,8 +47,10 @@ def render(camera: "Camera", numbers: Sequence[int], config: PasteConfig, filler
     return frames
 
 
-def lay_out(objects: Sequence[Patch], config: PasteConfig, random: np.random.Generator) -> tuple[list[Patch], int]:
-    """Objects from back to front, and how many were skipped. One that stands lower in the picture is nearer."""
+def place_objects(
+    objects: Sequence[Patch], config: PasteConfig, random: np.random.Generator
+) -> tuple[list[Patch], int]:
+    """Draw objects, and return them from back to front with the count of those skipped. A lower one is nearer."""
     patches: list[Patch] = []
     wanted = int(random.integers(config.per_scene[0], config.per_scene[1] + 1))
     for _ in range(wanted):
@@ -61,7 +63,7 @@ def lay_out(objects: Sequence[Patch], config: PasteConfig, random: np.random.Gen
 
 
 def _hidden(patch: Patch, nearer: Sequence[Patch]) -> float:
-    """The share of `patch` that lies behind the `nearer` ones."""
+    """Return the fraction of `patch` that lies behind the `nearer` ones."""
     visible = patch.mask.copy()
     for other in nearer:
         if min((both := patch.box.overlap(other.box)).shape) > 0:

@@ -49,12 +49,12 @@ class StaticOutput:
         numbers = [1 + n % self.count for n in range(SCENES // 2)]
         rows = (numbers[start : start + COLUMNS] for start in range(0, min(len(numbers), self.count), COLUMNS))
         shown = [self.files(number)[kind] for row in rows for kind in (0, 1) for number in row]
-        pictures = {
+        images = {
             "background.png": background,
             "ROI.bmp": np.full(background.shape[:2], 255, np.uint8),
             "preview.jpg": preview([(path, {"annotations": []}) for path in shown], {}),
         }
-        for name, pixels in pictures.items():
+        for name, pixels in images.items():
             self._extras.write(self.path / name, _encoded(self.path / name, pixels))
         for folder in (*(file.parent for file in self.files(0)), self.scene, self.scene / "images"):
             sweep(folder)
