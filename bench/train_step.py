@@ -20,9 +20,10 @@ import transformers
 
 from fastfill import ops
 from fastfill.data.datasets import Dataset
-from fastfill.train.cluster import Cluster, join
+from fastfill.train.cluster import Cluster, join_cluster
 from fastfill.train.config import PRESETS, TrainConfig
 from fastfill.train.gan.step import AdversarialTrainer
+from fastfill.train.process_settings import training_settings
 from fastfill.train.replay import REHEARSALS
 from fastfill.train.settings import configure
 
@@ -121,26 +122,26 @@ def main() -> None:
     if args.random_backbones and args.preset != "paper":
         parser.error("--random-backbones goes with --preset paper")
 
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    torch.backends.cudnn.benchmark = True  # as `fastfill train` sets them
-    torch.set_flush_denormal(True)
     dataset = Dataset.open(args.datasets)
-    with join(args.device) as cluster, tempfile.TemporaryDirectory() as scratch:
+    with (
+        training_settings(),
+        join_cluster(Path(__file__).name, args.device) as cluster,
+        tempfile.TemporaryDirectory() as scratch,
+    ):
         # The last step has R1, and both kinds of step are warm by then.
-        replayed = cluster.device.type == "cuda" and cluster.world == 1
+        replayed = cluster.device.type == "cuda" and cluster.ranks.world == 1
         every, warm_up = (2, 2 * REHEARSALS + 3 + args.steps % 2) if replayed else (args.steps, 1)
         config = settings(args, Path(scratch), every)
         runs = [Run(backend, config, cluster, dataset) for backend in args.backends]
         for _ in range(warm_up + args.steps):
             for run in runs:
                 run.step()
-    if cluster.leads:
+    if cluster.ranks.leads:
         gpu, trainer = cluster.device.type == "cuda", runs[0].trainer
         machine = torch.cuda.get_device_name(cluster.device) if gpu else f"{torch.get_num_threads()} CPU threads"
         print(
             f"{args.preset} at {config.data.size} px (objects at {config.discriminator.object_size}), batch "
-            f"{cluster.world} x {trainer.passes} x {trainer.micro}, {'bf16' if trainer.mixed else 'fp32'}, {machine}, "
+            f"{cluster.ranks.world} x {trainer.accumulation_steps} x {trainer.micro_batch}, {'bf16' if trainer.bf16 else 'fp32'}, {machine}, "
             f"torch {torch.__version__}{', backbones with random weights' if args.random_backbones else ''}\n"
         )
         report(runs, config, args.steps, PRESETS[args.preset].loss.r1_every)

@@ -13,7 +13,6 @@ from itertools import islice
 from pathlib import Path
 
 import torch
-import transformers
 from PIL import Image
 from torch import Tensor
 
@@ -21,9 +20,10 @@ from fastfill.data.datasets import Dataset
 from fastfill.data.loader import Batch, batches
 from fastfill.metrics import HoleScores
 from fastfill.models.generator import Generator
-from fastfill.train.cluster import Cluster, join
+from fastfill.train.cluster import Cluster, join_cluster
 from fastfill.train.config import ABLATIONS, TrainConfig
 from fastfill.train.gan.step import AdversarialTrainer, fill
+from fastfill.train.process_settings import training_settings
 from fastfill.train.settings import configure
 from fastfill.train.validation import SCORES, SEED
 
@@ -86,11 +86,8 @@ def main() -> None:
     parser.add_argument("--device")
     args = parser.parse_args()
 
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    torch.set_flush_denormal(True)
     dataset, data = Dataset.open(args.datasets), settings(args, "full", 0).data
-    with join(args.device) as cluster:
+    with training_settings(), join_cluster(Path(__file__).name, args.device) as cluster:
         samples = batches(Dataset.open(args.validation), data, batch=args.photos, seed=SEED, device=cluster.device)
         held_out = next(samples)
         fills: dict[str, list[Tensor]] = {row: [] for row in ("untrained", *ABLATIONS)}

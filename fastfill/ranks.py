@@ -34,6 +34,11 @@ class Ranks:
         """Whether this is the process that writes what they have in common, and talks to the user."""
         return self.rank == 0
 
+    @property
+    def cpu_group(self) -> Any:
+        """The Gloo group of all ranks, for collectives on CPU tensors."""
+        return _group
+
     def split(self, items: Sequence[T]) -> Sequence[T]:
         """This process's part of `items`, which must be the same in every process."""
         return items[self.rank :: self.world]
@@ -66,6 +71,7 @@ def join(job: str, distributed: bool = True) -> Iterator[Ranks]:
     """Join the other processes that the launcher started, if it started any and `distributed` is true.
 
     `job` describes the work, such as by its output's path. Processes that were given different jobs each work alone.
+    Blocks may be nested, if every process enters the inner one.
     """
     ranks = _launched() if distributed else Ranks()
     if ranks.world == 1:
@@ -73,9 +79,11 @@ def join(job: str, distributed: bool = True) -> Iterator[Ranks]:
         return
     import torch.distributed as dist
 
-    atexit.unregister(dist.destroy_process_group)  # after an error, it could wait for processes that are stuck
-    _connect(ranks)
-    yield ranks if len(set(ranks.gather(job))) == 1 else Ranks(local_rank=ranks.local_rank)
+    try:
+        _connect(ranks)
+        yield ranks if len(set(ranks.gather(job))) == 1 else Ranks(local_rank=ranks.local_rank)
+    finally:
+        atexit.unregister(dist.destroy_process_group)  # after an error, it could wait for processes that are stuck
     if _owned:
         atexit.register(dist.destroy_process_group)  # not now, because a group cannot be made again for the next job
 

@@ -1,14 +1,12 @@
 """fastfill train"""
 
-import errno
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 from typer import Option
 
-from fastfill.cli.console import say
-from fastfill.errors import InputError, require
+from fastfill.cli.console import reporting
 
 
 def train(
@@ -18,7 +16,7 @@ def train(
     init: Annotated[str | None, Option(help='Fine-tune a model file, a run folder or "bundled".')] = None,
     size: Annotated[int | None, Option(metavar="PX", help="Side of the training crops.")] = None,
     batch: Annotated[int | None, Option(help="Images per step, over all processes.")] = None,
-    micro_batch: Annotated[int | None, Option(help="Most images per pass; lower it to save memory.")] = None,
+    micro_batch: Annotated[int | None, Option(help="Most images per forward pass; lower saves memory.")] = None,
     images: Annotated[int | None, Option(min=1, help="Stop when the run has seen this many images.")] = None,
     minutes: Annotated[float | None, Option(help="Stop when the run has trained this long.")] = None,
     save_every: Annotated[int | None, Option(metavar="IMAGES", help="Between checkpoints and validations.")] = None,
@@ -33,7 +31,7 @@ def train(
 
     The same command again resumes. For several GPUs, start it with torchrun.
     """
-    from fastfill.train.settings import combine, read_toml
+    from fastfill.train import fit
 
     options: dict[str, Any] = {
         "preset": preset,
@@ -46,30 +44,10 @@ def train(
         "seed": seed,
         "ablation": ablation,
         "data": None if size is None else {"size": size},
+        "validation": validation,
     }
-    settings = combine(read_toml(config) if config else {}, {k: v for k, v in options.items() if v is not None})
-
-    import torch
-
-    from fastfill.train import loop
-
-    # Its reports list the unused heads of every backbone; missing weights are an error of ours.
-    notices = require("transformers", "train").logging
-    notices.set_verbosity_error()
-    notices.disable_progress_bar()
-    torch.backends.cudnn.benchmark = True  # shapes are fixed
-    torch.set_flush_denormal(True)  # tiny gradients and Adam moments would otherwise slow a CPU many times over
-    try:
-        finished = loop.train(
-            datasets, out, settings, validation=validation or (), photos=photos, device=device, say=say
-        )
-    except torch.OutOfMemoryError as error:
-        raise InputError("out of memory; a smaller --micro-batch keeps the same batch in more passes") from error
-    except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            raise InputError(
-                f"{error.filename or out}: {error.strerror}; make room, and the same command resumes"
-            ) from error
-        raise
-    if not finished:
+    given = {name: value for name, value in options.items() if value is not None}
+    with reporting() as progress:
+        result = fit(datasets, out, config, photos=photos, device=device, progress=progress, **given)
+    if not result.finished:
         raise typer.Exit(130)

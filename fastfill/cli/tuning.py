@@ -6,8 +6,7 @@ from typing import Annotated
 
 import typer
 
-from fastfill.cli.console import say
-from fastfill.errors import require
+from fastfill.cli.console import reporting
 
 FOLDER = "inpainter"  # the training run, inside the command's output
 
@@ -38,18 +37,10 @@ def fine_tuned(
     """
     if not minutes:
         return model
-    notices = require("transformers", "train").logging
-    import torch
+    from fastfill.train import fit
 
-    from fastfill.train import loop
-
-    notices.set_verbosity_error()
-    notices.disable_progress_bar()
     settings = {**_SETTINGS, "init": model or "bundled", "minutes": minutes, "seed": seed}
-    torch.set_flush_denormal(True)
-    try:
-        if not loop.train(scenes, out / FOLDER, settings, photos=photos, device=device, say=say):
+    with reporting() as progress:
+        if not fit(scenes, out / FOLDER, settings, photos=photos, device=device, progress=progress).finished:
             raise typer.Exit(130)
-    finally:
-        torch.set_flush_denormal(False)  # so that seams come out as they do with --model
     return str(out / FOLDER)

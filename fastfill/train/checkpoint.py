@@ -20,7 +20,7 @@ FORMAT_VERSION = 1
 
 @dataclass
 class Record:
-    """What a run is, and how far it has come."""
+    """A run's settings and progress, as the checkpoint stores them."""
 
     settings: dict[str, Any]
     images: int = 0
@@ -29,7 +29,8 @@ class Record:
     best_images: int | None = None
 
 
-def save(path: Path, trainer: Trainer, record: Record) -> None:
+def save_checkpoint(path: Path, trainer: Trainer, record: Record) -> None:
+    """Write the networks, the optimisers' state and `record` to `path`, atomically."""
     tensors = dict(trainer.networks.state_dict())
     for name, optimizer in trainer.optimizers.items():
         for index, state in optimizer.state_dict()["state"].items():
@@ -41,6 +42,7 @@ def save(path: Path, trainer: Trainer, record: Record) -> None:
 
 
 def read_record(path: Path) -> Record:
+    """Read a checkpoint's record without loading its tensors."""
     try:
         with safetensors.safe_open(path, "pt") as file:
             header = json.loads((file.metadata() or {})["fastfill-checkpoint"])
@@ -51,40 +53,40 @@ def read_record(path: Path) -> Record:
     raise InputError(f"{path}: has checkpoint format {header['format']}, and this fastfill reads {FORMAT_VERSION}")
 
 
-def unmatched(expected: dict[str, Tensor], found: dict[str, Tensor]) -> str:
-    """Names of the tensors that are missing, extra or of another shape; empty if all match."""
+def mismatched_tensors(expected: dict[str, Tensor], found: dict[str, Tensor]) -> str:
+    """List, for a message, the tensors that are missing, extra or of another shape. Return "" if all match."""
     shapes = [{(name, tensor.shape) for name, tensor in each.items()} for each in (expected, found)]
     names = sorted({name for name, _ in shapes[0] ^ shapes[1]})
     return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
 
 
-def _under(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+def _with_prefix(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
 
 
-def restore(path: Path, trainer: Trainer) -> None:
-    """Put `trainer` in the state that `path` holds."""
+def load_checkpoint(path: Path, trainer: Trainer) -> None:
+    """Restore the networks, the optimisers' state and the image count of `trainer` from `path`."""
     tensors = safetensors.torch.load_file(path)
     weights = {name: tensor for name, tensor in tensors.items() if not name.startswith("adam.")}
-    if names := unmatched(trainer.networks.state_dict(), weights):
+    if names := mismatched_tensors(trainer.networks.state_dict(), weights):
         raise InputError(f"{path}: these tensors do not match the networks: {names}")
     trainer.networks.load_state_dict(weights)
     for name, optimizer in trainer.optimizers.items():
         state: dict[int, dict[str, Tensor]] = defaultdict(dict)
-        for label, tensor in _under(f"adam.{name}.", tensors).items():
+        for label, tensor in _with_prefix(f"adam.{name}.", tensors).items():
             index, key = label.split(".")
             state[int(index)][key] = tensor.clone()  # off the mapped file, which the next checkpoint replaces
         optimizer.load_state_dict(optimizer.state_dict() | {"state": dict(state)})
     trainer.images = read_record(path).images
 
 
-def adopt_discriminators(path: Path, trainer: Trainer) -> list[str]:
-    """Load each discriminator that another run's checkpoint holds in the same shape. Says why any was left out."""
+def load_discriminators(path: Path, trainer: Trainer) -> list[str]:
+    """Load the discriminators that another run's checkpoint holds in the same shape. Return a note for each other."""
     read_record(path)
     tensors, notes = safetensors.torch.load_file(path), []
     for name, discriminator in trainer.discriminators.items():
-        weights = _under(f"discriminators.{name}.", tensors)
-        if names := unmatched(discriminator.state_dict(), weights):
+        weights = _with_prefix(f"discriminators.{name}.", tensors)
+        if names := mismatched_tensors(discriminator.state_dict(), weights):
             cause = f"these tensors do not match: {names}" if weights else f"{path} has none"
             notes.append(f"the {name} discriminator starts untrained; {cause}")
         else:

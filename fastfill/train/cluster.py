@@ -1,6 +1,5 @@
-"""The processes of a run: one, or those that torchrun started."""
+"""The ranks of a training run, with this rank's device and the collectives that training needs."""
 
-import os
 import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -11,56 +10,52 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from fastfill.errors import InputError
+from fastfill.ranks import Ranks, join
 from fastfill.runtime.devices import choose_device
 
 
 @dataclass(frozen=True)
 class Cluster:
-    device: torch.device
-    rank: int = 0
-    world: int = 1
+    """A device, and the ranks that train with it. The default is one process."""
 
-    @property
-    def leads(self) -> bool:
-        """Whether this is the process that writes files and talks to the user."""
-        return self.rank == 0
+    device: torch.device
+    ranks: Ranks = Ranks()  # noqa: RUF009
 
     def replicate(self, module: nn.Module) -> nn.Module:
-        """`module`, with its gradients averaged over the processes."""
-        if self.world == 1:
+        """Wrap `module` so that its gradients are averaged over the ranks."""
+        if self.ranks.world == 1:
             return module
         return DistributedDataParallel(module, gradient_as_bucket_view=True)
 
     def sum(self, values: Tensor) -> Tensor:
-        if self.world > 1:
-            dist.all_reduce(values)
+        """Sum `values` over the ranks, in place."""
+        if self.ranks.world > 1:
+            dist.all_reduce(values, group=self.ranks.cpu_group if values.is_cpu else None)
         return values
 
-    def most(self, *values: float) -> list[float]:
-        """Each value's maximum over the processes. It travels between hosts, so no GPU is waited for."""
-        shared = torch.tensor(values, dtype=torch.float64)
-        if self.world > 1:
-            dist.all_reduce(shared, dist.ReduceOp.MAX)
-        return shared.tolist()
+    def max(self, *values: float) -> list[float]:
+        """Return each value's maximum over the ranks. This runs on the CPU, so it waits for no GPU."""
+        maxima = torch.tensor(values, dtype=torch.float64)
+        if self.ranks.world > 1:
+            dist.all_reduce(maxima, dist.ReduceOp.MAX, self.ranks.cpu_group)
+        return maxima.tolist()
 
 
-def synced(module: nn.Module, sync: bool) -> AbstractContextManager:
-    """Unless `sync`, passes through a replicated `module` only accumulate gradients on their own process."""
+def ddp_sync(module: nn.Module, sync: bool) -> AbstractContextManager:
+    """Return a context in which a replicated `module` all-reduces its gradients only if `sync` is true."""
     return module.no_sync() if isinstance(module, DistributedDataParallel) and not sync else nullcontext()
 
 
 @contextmanager
-def join(device: str | None = None) -> Iterator[Cluster]:
-    """Join the other processes, if torchrun started any; each then takes the GPU of its local rank."""
-    chosen, world = choose_device(device), int(os.environ.get("WORLD_SIZE", 1))
-    if chosen.type == "cuda":
-        chosen = choose_device(f"cuda:{os.environ['LOCAL_RANK'] if world > 1 else chosen.index or 0}")
-        torch.cuda.set_device(chosen)
-    if world == 1:
-        yield Cluster(chosen)
-        return
-    dist.init_process_group("cpu:gloo,cuda:nccl" if chosen.type == "cuda" else "gloo")
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Grad strides do not match")  # they differ only along sides of length 1
-        yield Cluster(chosen, dist.get_rank(), world)
-    dist.destroy_process_group()  # not after an error: it could wait for processes that are stuck in a collective
+def join_cluster(job: str, device: str | torch.device | None = None, distributed: bool = True) -> Iterator[Cluster]:
+    """Join the other ranks, as `ranks.join` does, and make this rank's GPU the current one within the block."""
+    with join(job, distributed) as ranks:
+        chosen = choose_device(ranks.device(device))
+        if gpu := chosen.type == "cuda":
+            chosen = torch.device("cuda", chosen.index or 0)
+            if len(set(ranks.gather(str(torch.cuda.get_device_properties(chosen).uuid)))) < ranks.world:
+                raise InputError("several processes would train on one GPU; start at most one for each")
+        with torch.cuda.device(chosen) if gpu else nullcontext(), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Grad strides do not match")  # they differ only in dimensions of size 1
+            yield Cluster(chosen, ranks)

@@ -5,7 +5,7 @@ import math
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from fastfill.inpaint import MODEL_FILE
 from fastfill.io.files import append, atomic, naming, sweep
 from fastfill.io.resume import check_unchanged
 from fastfill.models.file import save_model
+from fastfill.ranks import Ranks
 from fastfill.train.checkpoint import Record, read_record
 from fastfill.train.config import ADJUSTABLE
 
@@ -26,6 +27,8 @@ _BESIDE_A_RUN = re.compile(r"\..*|lost\+found|.*\.(toml|log|out|err|[oe]\d+)|(.*
 
 
 class RunFolder:
+    """Reads and writes the files of one run. A folder that holds anything else is refused."""
+
     def __init__(self, path: Path) -> None:
         self.path, self.checkpoint, self.model = path, path / CHECKPOINT_FILE, path / MODEL_FILE
         self.best, self.log, self.settings = path / "best.safetensors", path / "log.jsonl", path / "fastfill-run.json"
@@ -37,7 +40,7 @@ class RunFolder:
                     raise InputError(f"{path} holds {entry.name}, and is not a run's folder; train into another folder")
 
     def record(self) -> Record | None:
-        """What the checkpoint says, or None if there is no training to resume."""
+        """Return the checkpoint's record, or None if there is no training to resume."""
         if self.checkpoint.exists():
             record = read_record(self.checkpoint)
             return record if record.images else None
@@ -48,23 +51,28 @@ class RunFolder:
         return None
 
     def check_unchanged(self, old: dict[str, Any], new: dict[str, Any]) -> None:
-        advice = f"To go on from it with these, train into another folder with --init {self.path}"
+        """Refuse to resume if a setting has changed that is not `ADJUSTABLE`."""
+        advice = f"To go on from it with these, train into another folder with `init` {self.path}"
         check_unchanged(self.path, old, new, ADJUSTABLE, advice)
 
     @contextmanager
-    def lock(self) -> Iterator[None]:
-        """Keep other runs out. The system drops the lock when its process dies, however it dies."""
+    def lock(self, ranks: Ranks) -> Iterator[None]:
+        """Keep other runs out. Rank 0 holds the lock, which the system releases however that process dies."""
         filelock = require("filelock", "train")
-        self.path.mkdir(parents=True, exist_ok=True)
-        try:
-            held = filelock.FileLock(self.path / ".lock").acquire(timeout=0)
-        except filelock.Timeout as error:
-            raise InputError(f"another process is training in {self.path}") from error
-        with held:
+        with ExitStack() as stack:
+            busy = False
+            if ranks.leads:
+                self.path.mkdir(parents=True, exist_ok=True)
+                try:
+                    stack.enter_context(filelock.FileLock(self.path / ".lock").acquire(timeout=0))
+                except filelock.Timeout:
+                    busy = True
+            if any(ranks.gather(busy)):
+                raise InputError(f"another process is training in {self.path}")
             yield
 
     @contextmanager
-    def writing(self, record: Record) -> Iterator[None]:
+    def open_logs(self, record: Record) -> Iterator[None]:
         """Drop whatever a killed run wrote after its checkpoint, and open the logs."""
         require("tensorboard", "train")
         from torch.utils.tensorboard import SummaryWriter
@@ -76,7 +84,7 @@ class RunFolder:
         kept = record.images or -1
         if self.log.exists():
             with self.log.open("rb+") as log:
-                log.truncate(sum(len(line) for line in log if _logged_by(line, kept)))
+                log.truncate(sum(len(line) for line in log if _was_logged_by(line, kept)))
         with naming(self.board):
             self._board = SummaryWriter(str(self.board), purge_step=kept + 1)
         try:
@@ -85,8 +93,8 @@ class RunFolder:
             with suppress(OSError):  # a full disk has been reported by now, or has cost nothing
                 self._board.close()
 
-    def write(self, images: int, values: dict[str, float], **notes: str) -> None:
-        """Log a line. JSON has no NaN, so a value that is not finite is null."""
+    def log_scalars(self, images: int, values: dict[str, float], **notes: str) -> None:
+        """Add `values` to both logs. JSON has no NaN, so a value that is not finite is null."""
         finite = {name: value if math.isfinite(value) else None for name, value in values.items()}
         append(self.log, json.dumps({"images": images, **finite, **notes}).encode() + b"\n")
         with naming(self.board):
@@ -94,15 +102,17 @@ class RunFolder:
                 self._board.add_scalar(name, value, images)
 
     def samples(self, images: int) -> Path:
+        """Return the path of the sample grid at a count of `images`."""
         return self.path / "samples" / f"{images:09d}.jpg"
 
-    def show(self, images: int, grid: np.ndarray) -> None:
+    def log_samples(self, images: int, grid: np.ndarray) -> None:
+        """Add a uint8 [H, W, 3] grid of samples to TensorBoard."""
         with naming(self.board):
             self._board.add_image("samples", grid, images, dataformats="HWC")
             self._board.flush()
 
-    def publish(self, generator: nn.Module, record: Record) -> None:
-        """Write the models that follow from the checkpoint."""
+    def save_models(self, generator: nn.Module, record: Record) -> None:
+        """Write the latest model, and the best one too if this is it."""
         save_model(generator, self.model)
         if record.best_images == record.images:
             save_model(generator, self.best)
@@ -115,7 +125,7 @@ def _is_redirect(path: Path) -> bool:
     return False
 
 
-def _logged_by(line: bytes, images: int) -> bool:
+def _was_logged_by(line: bytes, images: int) -> bool:
     try:
         return line.endswith(b"\n") and json.loads(line)["images"] <= images
     except ValueError:  # cut short by a kill or a full disk

@@ -18,7 +18,7 @@ class Replay:
     """Runs steps whose shapes are fixed. With one process on a CUDA GPU, each kind is recorded once and replayed."""
 
     def __init__(self, cluster: Cluster, optimizers: Iterable[torch.optim.Optimizer]) -> None:
-        self.enabled = cluster.device.type == "cuda" and cluster.world == 1
+        self.enabled = cluster.device.type == "cuda" and cluster.ranks.world == 1
         self._optimizers = list(optimizers)
         self._stream = torch.cuda.Stream(cluster.device) if self.enabled else None
         self._runs: Counter[Hashable] = Counter()

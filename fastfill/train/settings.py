@@ -1,7 +1,8 @@
-"""From a preset, a TOML file and options to one checked `TrainConfig`."""
+"""Building one checked `TrainConfig` from a preset, a TOML file and overrides."""
 
 import dataclasses
 import difflib
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from types import UnionType
@@ -16,7 +17,39 @@ Settings = Mapping[str, Any]
 _NOUNS = {int: "a whole number", float: "a number", str: "a string", bool: "true or false"}
 
 
+def load_settings(config: TrainConfig | Settings | str | os.PathLike[str] | None, overrides: Settings) -> Settings:
+    """Return `config` with `overrides` on top, as a mapping shaped like the TOML file."""
+    if isinstance(config, TrainConfig):
+        if "preset" in overrides:
+            raise InputError("a TrainConfig holds every setting, so `preset` cannot be given with it")
+        config = _settings_of(config, fine_tuning=bool(overrides.get("init", config.init)))
+    elif isinstance(config, str | os.PathLike):
+        config = read_toml(Path(config))
+    return combine(config or {}, overrides)
+
+
+def _settings_of(config: TrainConfig, fine_tuning: bool) -> Settings:
+    """The architecture of a run that fine-tunes comes from its model."""
+    settings = {key: value for key, value in dataclasses.asdict(config).items() if key not in _foreign(config.network)}
+    settings[config.section].pop("guides", None)
+    if fine_tuning:
+        del settings[config.section]
+    return settings | {"preset": "paper" if config.network == "cmgan" else config.network}
+
+
+def _foreign(network: str) -> set[str]:
+    """Return the settings that a run of `network` does not take."""
+    return {"network", *(key for keys in SECTIONS.values() for key in keys)} - {*SECTIONS[network]}
+
+
+def check_early(settings: Settings) -> None:
+    """Refuse bad settings before anything is loaded. Those that depend on the model to fine-tune have to wait."""
+    deferred: Settings = {keys[0]: {} for keys in SECTIONS.values()} | {"augment": {}}
+    configure({**settings, **deferred} if settings.get("init") else settings)
+
+
 def read_toml(path: Path) -> dict[str, Any]:
+    """Parse a TOML file into plain dicts and lists."""
     try:
         return require("tomlkit", "train").parse(path.read_text("utf-8-sig")).unwrap()
     except InputError:
@@ -26,7 +59,7 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 
 def combine(*layers: Settings) -> dict[str, Any]:
-    """Later layers win, setting by setting. A layer's budget, in images or minutes, replaces the earlier one whole."""
+    """Merge mappings of settings, with later ones winning. A budget, in images or minutes, replaces the earlier one."""
     result: dict[str, Any] = {}
     for layer in layers:
         if layer.keys() & {"images", "minutes"}:
@@ -47,8 +80,7 @@ def configure(settings: Settings, architecture: Any = None) -> TrainConfig:
     preset = PRESETS[name]
     if architecture and type(architecture) is not type(preset.architecture):
         raise InputError(f"the model to fine-tune is not of the {name} preset's kind; leave the preset out")
-    others = {"network", *(key for keys in SECTIONS.values() for key in keys)} - {*SECTIONS[preset.network]}
-    if foreign := sorted(key for key in others if settings.get(key)):
+    if foreign := sorted(key for key in _foreign(preset.network) if settings.get(key)):
         raise InputError(f"the {name} preset has no setting {foreign[0]}")
     row = settings.pop("ablation", None)
     config = override(dataclasses.replace(preset, **{preset.section: architecture or preset.architecture}), settings)
@@ -78,7 +110,7 @@ def _default_preset(architecture: Any) -> str:
 
 
 def override(section: T, settings: Any, prefix: str = "") -> T:
-    """A copy of a frozen dataclass with `settings` applied. Unknown keys and wrong types are named."""
+    """Return a copy of a frozen dataclass with `settings` applied. Unknown keys and wrong types are named."""
     if not isinstance(settings, Mapping):
         raise InputError(f"{prefix[:-1]} must be a table, got {settings!r}")
     hints, changes = get_type_hints(type(section)), {}
@@ -117,6 +149,7 @@ def _typed(name: str, value: Any, hint: Any) -> Any:
             return {key: _typed(f"{name}.{key}", item, args[1]) for key, item in value.items()}
         expected = "a table"
     else:
+        value = os.fspath(value) if isinstance(value, os.PathLike) else value
         if type(value) is hint or (hint is float and type(value) is int):
             return hint(value)
         expected = _NOUNS[hint]

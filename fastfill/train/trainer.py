@@ -39,7 +39,7 @@ class Trainer:
         discriminators: Mapping[str, nn.Module] | None = None,
     ) -> None:
         self.config, self.cluster, self.images = config, cluster, 0
-        self.micro, self.passes = split_batch(config, cluster.world)
+        self.micro_batch, self.accumulation_steps = split_batch(config, cluster.ranks.world)
         device = cluster.device
         self.generator: Any = generator
         self.ema: Any = copy.deepcopy(generator).requires_grad_(False)
@@ -55,7 +55,7 @@ class Trainer:
         # What changes from step to step lives on the device, where a recorded step reads it.
         self._rate_factor, self._average_share = torch.zeros((), device=device), torch.zeros((), device=device)
         tensor_cores = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-        self.mixed = config.precision == "bf16" or (config.precision == "auto" and tensor_cores)
+        self.bf16 = config.precision == "bf16" or (config.precision == "auto" and tensor_cores)
         self.means, self.clock = Means(cluster), Clock(device)
 
     def learn(self, passes: Sequence[Batch]) -> None:
@@ -68,7 +68,7 @@ class Trainer:
     def step(self, data: Iterator[Batch], progress: float = 0) -> None:
         """Update every network on `config.batch` images, when `progress` of the budget is spent."""
         settings, batch = self.config.optimizer, self.config.batch
-        passes = [next(data) for _ in range(self.passes)]
+        passes = [next(data) for _ in range(self.accumulation_steps)]
         self.clock.lap("data")
         decay = min(1, (1 - progress) / settings.decay) if settings.decay else 1
         self._rate_factor.fill_(self.ramp(settings.warmup) * decay)
@@ -80,8 +80,8 @@ class Trainer:
     def batches(self, dataset: Dataset) -> Iterator[Batch]:
         """This process's passes, from the present step on."""
         config, cluster = self.config, self.cluster
-        place = {"seed": config.seed, "start": self.images, "rank": cluster.rank, "world": cluster.world}
-        return batches(dataset, config.data, batch=self.micro, device=cluster.device, **place)
+        place = {"seed": config.seed, "start": self.images, "rank": cluster.ranks.rank, "world": cluster.ranks.world}
+        return batches(dataset, config.data, batch=self.micro_batch, device=cluster.device, **place)
 
     def ramp(self, images: int) -> float:
         """Rises to 1 over the first `images`."""
@@ -89,7 +89,7 @@ class Trainer:
 
     def autocast(self) -> torch.autocast:
         # Its cache of weights would hand a CUDA graph memory that is freed when the block ends.
-        return torch.autocast(self.cluster.device.type, torch.bfloat16, self.mixed, cache_enabled=False)
+        return torch.autocast(self.cluster.device.type, torch.bfloat16, self.bf16, cache_enabled=False)
 
     def update(self, name: str) -> None:
         """Spend one network's gradient."""

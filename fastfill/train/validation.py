@@ -27,7 +27,7 @@ SHOWN = 8
 
 
 class Validation(ABC):
-    ERROR: str
+    ERROR_NAME: str
     """What `error` measures."""
 
     def __init__(self, dataset: Dataset, trainer: Trainer) -> None:
@@ -58,7 +58,7 @@ class Validation(ABC):
 
 
 class FillValidation(Validation):
-    ERROR = "hole distance"
+    ERROR_NAME = "hole distance"
 
     def __init__(self, dataset: Dataset, trainer: Trainer) -> None:
         super().__init__(dataset, trainer)
@@ -78,7 +78,7 @@ class FillValidation(Validation):
     def scores(self, generator: Generator) -> dict[str, float]:
         assert self.scorer is not None
         sums = torch.zeros(len(SCORES), dtype=torch.float64, device=self.cluster.device)
-        for batch, filled in self._fills(generator, self.count, self.cluster.rank, self.cluster.world):
+        for batch, filled in self._fills(generator, self.count, self.cluster.ranks.rank, self.cluster.ranks.world):
             scores = self.scorer(filled, batch.image, batch.hole)
             sums += torch.cat([scores[name] for name in SCORES])
         return dict(zip(SCORES, (self.cluster.sum(sums) / self.count).tolist(), strict=True))

@@ -14,13 +14,11 @@ from fastfill.train.settings import combine, configure
 
 @pytest.fixture(autouse=True)
 def one_thread():
-    """Sums are ordered alike in this process and in those it starts, and the command's global settings are undone."""
-    threads, benchmark = torch.get_num_threads(), torch.backends.cudnn.benchmark
+    """Sums are ordered alike in this process and in those it starts."""
+    threads = torch.get_num_threads()
     torch.set_num_threads(1)
     yield
     torch.set_num_threads(threads)
-    torch.set_flush_denormal(False)
-    torch.backends.cudnn.benchmark = benchmark
 
 
 @pytest.fixture(scope="session")

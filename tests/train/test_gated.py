@@ -17,7 +17,7 @@ from fastfill.models.config import GatedConfig
 from fastfill.models.discriminators import SNPatchDiscriminator, View
 from fastfill.models.file import load_model
 from fastfill.models.gated import GatedConv, GatedGenerator, contextual_attention
-from fastfill.train import loop
+from fastfill.train import fit
 from fastfill.train.cluster import Cluster
 from fastfill.train.gan.step import AdversarialTrainer
 from fastfill.train.settings import combine, configure
@@ -120,7 +120,7 @@ def test_a_step_follows_the_hinge_and_l1_losses(labelled):
 
 def test_a_run_resumes_exactly_fills_and_is_fine_tuned(labelled, photos, tmp_path, monkeypatch):
     for name, images in (("whole", 4), ("parts", 2), ("parts", 4)):
-        assert loop.train([labelled], tmp_path / name, combine(TINY, {"images": images}), device="cpu")
+        assert fit(labelled, tmp_path / name, TINY, images=images, device="cpu").finished
     assert (tmp_path / "whole/model.safetensors").read_bytes() == (tmp_path / "parts/model.safetensors").read_bytes()
 
     model, image = fastfill.load(tmp_path / "whole", "cpu"), np.full((30, 41, 3), 200, np.uint8)

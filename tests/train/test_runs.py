@@ -18,7 +18,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from fastfill import cli
 from fastfill.models.file import load_model
-from fastfill.train import loop
+from fastfill.train import fit
 from fastfill.train.checkpoint import read_record
 from fastfill.train.trainer import Trainer
 from fastfill.train.validation import FillValidation
@@ -235,7 +235,7 @@ def test_fine_tuning_starts_from_the_run_and_names_what_does_not_fit(train, fini
 
 def test_fine_tuning_the_bundled_model_at_the_default_rates_keeps_its_quality(tiny, photos, tmp_path):
     settings = {name: value for name, value in tiny().items() if name not in ("generator", "optimizer")}
-    assert loop.train([photos], tmp_path, settings | {"init": "bundled", "images": 32, "batch": 8, "save_every": 32})
+    assert fit(photos, tmp_path, settings, init="bundled", images=32, batch=8, save_every=32).finished
     bundled, tuned = load_model(), load_model(tmp_path / "model.safetensors")
     assert (tuned.config.size, set(tuned.config.guides)) == (bundled.config.size, set(bundled.config.guides))
     assert 0 < (tuned.stem.weight - bundled.stem.weight).abs().max() < 0.01

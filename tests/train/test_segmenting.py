@@ -14,7 +14,7 @@ from fastfill.io.categories import CLASS_OF_ID
 from fastfill.metrics.panoptic import PanopticScores
 from fastfill.models.config import SegmenterConfig
 from fastfill.models.segmenter import SegmenterHead
-from fastfill.train import loop
+from fastfill.train import fit
 from fastfill.train.segmenter.losses import BACKGROUND, Labels, hide, paste, segmenter_losses, warp
 from fastfill.train.settings import combine, configure
 
@@ -39,7 +39,7 @@ def train(scenes, tmp_path_factory):
 
     def train(out, dataset=scenes, alone=False, **changes):
         settings = changes if alone else combine(base, changes)
-        assert loop.train([dataset], out, settings, device="cpu", say=lambda _: None)
+        assert fit(dataset, out, settings, device="cpu").finished
         return (out / "model.safetensors").read_bytes()
 
     return train

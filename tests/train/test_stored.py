@@ -1,15 +1,14 @@
 """What a released version wrote. tests/stored/checkpoint-1.safetensors is SETTINGS after 4 images, by release 0.1.0."""
 
 import shutil
-from pathlib import Path
 
 import safetensors.torch
 import torch
+from commands import STORED
 
-from fastfill.train import checkpoint
-from fastfill.train.loop import train
+from fastfill.train import checkpoint, fit, startup
 
-STORED = Path(__file__).parents[1] / "stored/checkpoint-1.safetensors"
+CHECKPOINT = STORED / "checkpoint-1.safetensors"
 OFF = dict.fromkeys(("object", "semantic", "semantic_object", "projected"), 0)
 SETTINGS = {
     "batch": 2,
@@ -23,14 +22,13 @@ SETTINGS = {
 
 
 def test_a_checkpoint_of_format_1_opens_whole_and_resumes(photos, tmp_path, monkeypatch):
-    shutil.copy(STORED, path := tmp_path / "checkpoint.safetensors")
-    restore = checkpoint.restore
+    shutil.copy(CHECKPOINT, path := tmp_path / "checkpoint.safetensors")
 
-    def restore_and_save(source, trainer):
-        restore(source, trainer)
-        checkpoint.save(tmp_path / "again", trainer, checkpoint.read_record(source))
+    def load_and_save(source, trainer):
+        checkpoint.load_checkpoint(source, trainer)
+        checkpoint.save_checkpoint(tmp_path / "again", trainer, checkpoint.read_record(source))
 
-    monkeypatch.setattr(checkpoint, "restore", restore_and_save)
-    assert train([photos], tmp_path, SETTINGS | {"images": 6}, device="cpu")
-    torch.testing.assert_close(*map(safetensors.torch.load_file, (tmp_path / "again", STORED)), rtol=0, atol=0)
+    monkeypatch.setattr(startup, "load_checkpoint", load_and_save)
+    assert fit(photos, tmp_path, SETTINGS, images=6, device="cpu").finished
+    torch.testing.assert_close(*map(safetensors.torch.load_file, (tmp_path / "again", CHECKPOINT)), rtol=0, atol=0)
     assert checkpoint.read_record(path).images == 6

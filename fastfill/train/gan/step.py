@@ -11,7 +11,7 @@ from fastfill.data.plan import stream
 from fastfill.models.discriminators import SpectralConv, View
 from fastfill.models.file import NETWORKS
 from fastfill.models.generator import Generator
-from fastfill.train.cluster import Cluster, synced
+from fastfill.train.cluster import Cluster, ddp_sync
 from fastfill.train.config import PAPER_DISCRIMINATORS, TrainConfig
 from fastfill.train.gan.losses import LEVELS, Backbones, Losses, build_discriminator
 from fastfill.train.replay import Replay
@@ -44,7 +44,7 @@ class AdversarialTrainer(Trainer):
             judges = {name: build_discriminator(name, config, self.backbones) for name in config.loss.discriminators}
         self.penalised = [name for name in judges if name in PAPER_DISCRIMINATORS and config.loss.r1]
         super().__init__(config, cluster, generator, judges)
-        if self.mixed and self.backbones.token:
+        if self.bf16 and self.backbones.token:
             self.backbones.token.body.bfloat16()
         self._spectral = [m for m in self.discriminators.modules() if isinstance(m, SpectralConv)]
         self._adversity = torch.zeros((), device=cluster.device)
@@ -62,8 +62,8 @@ class AdversarialTrainer(Trainer):
         for axis in (0, 1):
             self._shift[axis].fill_(int(shift[axis]))
         for turn, batch in enumerate(passes):
-            first = self.images + (turn * cluster.world + cluster.rank) * self.micro
-            inputs.append((batch, draw(self.generator, batch, config.seed, range(first, first + self.micro))))
+            first = self.images + (turn * cluster.ranks.world + cluster.ranks.rank) * self.micro_batch
+            inputs.append((batch, draw(self.generator, batch, config.seed, range(first, first + self.micro_batch))))
         r1 = bool(self.penalised) and self.images // config.batch % config.loss.r1_every == 0
         if self.replay(r1, partial(self._learn, r1), inputs):
             self.clock.lap("replay")
@@ -72,7 +72,7 @@ class AdversarialTrainer(Trainer):
         seen = []
         for turn, (batch, draws) in enumerate(inputs):
             losses = Losses(self.config, self.backbones, batch, self._shift)
-            real = self._accumulate(losses, draws, last=turn == self.passes - 1)
+            real = self._accumulate(losses, draws, last=turn == self.accumulation_steps - 1)
             seen.append((losses, {level: list(view.features) for level, view in real.items() if level != "patches"}))
         for name in self.optimizers:
             self.update(name)
@@ -91,7 +91,7 @@ class AdversarialTrainer(Trainer):
         replica, weights = self.replicas["generator"], self.config.loss
         stages: list[Tensor] = []
         options = {"on_stages": stages.extend} if weights.stages else {}
-        with synced(replica, last), self.autocast():
+        with ddp_sync(replica, last), self.autocast():
             image = replica(losses.batch.image, losses.batch.hole, losses.batch.guide, *draws, **options)
             self.clock.lap("generator")
             real, fake = losses.views(losses.batch.image), losses.views(image)
@@ -118,8 +118,8 @@ class AdversarialTrainer(Trainer):
             loss = loss + self._adversity * weights.matching * terms["matching"]
         self.clock.lap("discriminators")
         assert isinstance(loss, Tensor)
-        with synced(replica, last):
-            (loss / self.passes).backward()
+        with ddp_sync(replica, last):
+            (loss / self.accumulation_steps).backward()
         self.discriminators.requires_grad_(True)
         for name, value in {"total": loss, **terms}.items():
             self.means.add(f"generator/{name}", value)
@@ -129,19 +129,19 @@ class AdversarialTrainer(Trainer):
     def _teach(self, name: str, losses: Losses, view: View, *, real: bool, sync: bool) -> list[Tensor]:
         """Add one side of a discriminator's loss to its gradient. Returns its hidden maps."""
         replica = self.replicas[name]
-        with synced(replica, sync):
+        with ddp_sync(replica, sync):
             with self.autocast():
                 verdict = replica(view)
                 loss = losses.adversarial(LEVELS[name], verdict, real=real)
-            (loss / self.passes).backward()
+            (loss / self.accumulation_steps).backward()
         self.means.add(f"{name}/{'real' if real else 'fake'}", loss)
         return verdict.hidden
 
     def _penalise(self, name: str, seen: list[tuple[Losses, dict[str, list[Tensor]]]]) -> None:
         replica, level, weights = self.replicas[name], LEVELS[name], self.config.loss
         for turn, (losses, features) in enumerate(seen):
-            with synced(replica, turn == self.passes - 1):
+            with ddp_sync(replica, turn == self.accumulation_steps - 1):
                 with self.autocast():
                     penalty = losses.r1(level, replica, features[level])
-                (penalty * (weights.r1 / 2 * weights.r1_every / self.passes)).backward()
+                (penalty * (weights.r1 / 2 * weights.r1_every / self.accumulation_steps)).backward()
             self.means.add(f"{name}/r1", penalty)

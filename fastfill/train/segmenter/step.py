@@ -16,7 +16,7 @@ from fastfill.inpaint.segmenters.dino_head import KernelSegmenter
 from fastfill.io.panoptic import Panoptic
 from fastfill.metrics.panoptic import PanopticScores
 from fastfill.models.segmenter import FINE, SegmenterHead, Tokens
-from fastfill.train.cluster import Cluster, synced
+from fastfill.train.cluster import Cluster, ddp_sync
 from fastfill.train.config import TrainConfig
 from fastfill.train.segmenter.losses import Labels, hide, paste, segmenter_losses, warp
 from fastfill.train.trainer import Trainer
@@ -34,9 +34,9 @@ class SegmenterTrainer(Trainer):
     def learn(self, passes: Sequence[Batch]) -> None:
         cluster, replica = self.cluster, self.replicas["generator"]
         for turn, batch in enumerate(passes):
-            first = self.images + (turn * cluster.world + cluster.rank) * self.micro
+            first = self.images + (turn * cluster.ranks.world + cluster.ranks.rank) * self.micro_batch
             gpus = [cluster.device] if cluster.device.type == "cuda" else []
-            with torch.random.fork_rng(devices=gpus), synced(replica, turn == self.passes - 1):
+            with torch.random.fork_rng(devices=gpus), ddp_sync(replica, turn == self.accumulation_steps - 1):
                 random = torch.cuda.default_generators[gpus[0].index] if gpus else torch.default_generator
                 random.manual_seed(int(stream(self.config.seed, first, "augment").integers(2**63)))
                 image, hole, labels = self.augmented(batch)
@@ -47,7 +47,7 @@ class SegmenterTrainer(Trainer):
                 terms = segmenter_losses(prediction, labels)
                 loss = torch.stack(list(terms.values())).sum()
                 self.clock.lap("generator")
-                (loss / self.passes).backward()
+                (loss / self.accumulation_steps).backward()
             for name, value in {"total": loss, **terms}.items():
                 self.means.add(f"generator/{name}", value)
             self.clock.lap("backward")
@@ -68,7 +68,7 @@ class SegmenterTrainer(Trainer):
 class LayoutValidation(Validation):
     """Segments the samples as a user's photos are segmented, every second one with its hole."""
 
-    ERROR = "1 - PQ"
+    ERROR_NAME = "1 - PQ"
 
     def __init__(self, dataset: Dataset, trainer: SegmenterTrainer) -> None:
         super().__init__(dataset, trainer)
@@ -91,7 +91,7 @@ class LayoutValidation(Validation):
 
     def scores(self, generator: SegmenterHead) -> dict[str, float]:
         scores = PanopticScores()
-        for _, found, truth in self._layouts(generator, self.count, self.cluster.rank, self.cluster.world):
+        for _, found, truth in self._layouts(generator, self.count, self.cluster.ranks.rank, self.cluster.ranks.world):
             scores.add(found, truth)
         scores.sums = self.cluster.sum(torch.from_numpy(scores.sums)).numpy()
         return scores.means()

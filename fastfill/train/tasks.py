@@ -1,10 +1,11 @@
-"""How the one loop trains each network."""
+"""The training tasks, inpainting and segmentation: what each needs of a dataset, its trainer and its validation."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from fastfill.data.datasets import Dataset
 from fastfill.errors import InputError
+from fastfill.progress import Reporter
 from fastfill.train.cluster import Cluster
 from fastfill.train.config import TrainConfig
 from fastfill.train.gan.step import AdversarialTrainer
@@ -13,23 +14,23 @@ from fastfill.train.settings import override
 from fastfill.train.trainer import Trainer
 from fastfill.train.validation import FillValidation, Validation
 
-Say = Callable[[str], None]
 
-
-class Training(NamedTuple):
-    fit: Callable[[TrainConfig, Dataset, Say], TrainConfig]
+class Task(NamedTuple):
+    adapt: Callable[[TrainConfig, Dataset, Reporter], TrainConfig]
     """Adapts the settings to the dataset, or refuses it."""
     trainer: Callable[[TrainConfig, Cluster], Trainer]
     validation: Callable[[Dataset, Any], Validation]
-    """Takes the held-out photos and the trainer."""
+    """Takes the held-out dataset and the trainer."""
 
 
-def _fit_guides(config: TrainConfig, dataset: Dataset, say: Say) -> TrainConfig:
+def _adapt_to_labels(config: TrainConfig, dataset: Dataset, reporter: Reporter) -> TrainConfig:
     """Drop what needs labels if there are none, and record the kinds of guide that the generator will have seen."""
     kinds = {kind for kind, weight in config.data.guides.items() if weight}
     if not dataset.has_labels:
         if config.loss.object or config.loss.semantic_object or kinds - {"none", "edge"}:
-            say("the photos have no labels: training without the object terms, and without guides other than edges")
+            reporter.say(
+                "the photos have no labels: training without the object terms, and without guides other than edges"
+            )
         kinds = kinds & {"none", "edge"} or {"none"}
         config = override(config, {"loss": {"object": 0, "semantic_object": 0}})
     elif not kinds & {"none", "edge"} and not all(map(dataset.labelled, range(len(dataset)))):
@@ -39,14 +40,14 @@ def _fit_guides(config: TrainConfig, dataset: Dataset, say: Say) -> TrainConfig:
     return override(config, {config.section: {"guides": sorted(kinds)}})
 
 
-def _need_classes(config: TrainConfig, dataset: Dataset, say: Say) -> TrainConfig:
+def _require_classes(config: TrainConfig, dataset: Dataset, reporter: Reporter) -> TrainConfig:
     if not (dataset.has_labels and any(index for each in dataset.sources for index, _ in each.categories.values())):
         raise InputError("a segmenter needs masks of COCO's classes, and these photos have none; see fastfill annotate")
     return config
 
 
-TRAININGS = {
-    "cmgan": Training(_fit_guides, AdversarialTrainer, FillValidation),
-    "gated": Training(_fit_guides, AdversarialTrainer, FillValidation),
-    "segmenter": Training(_need_classes, SegmenterTrainer, LayoutValidation),
+TASKS = {
+    "cmgan": Task(_adapt_to_labels, AdversarialTrainer, FillValidation),
+    "gated": Task(_adapt_to_labels, AdversarialTrainer, FillValidation),
+    "segmenter": Task(_require_classes, SegmenterTrainer, LayoutValidation),
 }
