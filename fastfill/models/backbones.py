@@ -1,5 +1,7 @@
 """Frozen pretrained networks, by Hugging Face name or local folder. Images are [N, 3, H, W] in [-1, 1]."""
 
+import json
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,42 +10,57 @@ from torch import Tensor, nn
 
 from fastfill import ops
 from fastfill.errors import InputError
-from fastfill.models.hub import load_whole, opening
+from fastfill.models.dino import load_dino
+from fastfill.models.hub import find_file, load_whole, loading, opening
 from fastfill.models.layers import unit_rms
 from fastfill.ops.checks import no_autocast
 
 IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 CLIP = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
-_TRANSFORMERS = {"clip": "CLIPModel", "clip_vision_model": "CLIPVisionModelWithProjection", "dinov2": "Dinov2Model"}
-_PYRAMIDS = {"upernet": "UperNetForSemanticSegmentation", "resnet": "ResNetModel"}
+_CLASSES = {
+    "clip": "CLIPModel",
+    "clip_vision_model": "CLIPVisionModelWithProjection",
+    "resnet": "ResNetModel",
+    "upernet": "UperNetForSemanticSegmentation",
+}
 
 
-def load_backbone(name: str, classes: dict[str, str], role: str) -> Any:
-    """`classes` names transformers' class for each kind of model that serves."""
-    with opening(f"{role} backbone", name) as (transformers, config):
-        if config.model_type not in classes:
-            raise ValueError(f"it is a {config.model_type} model, and the kinds that serve are {', '.join(classes)}")
-        return load_whole(getattr(transformers, classes[config.model_type]), name)
+def load_backbone(name: str, role: str, kinds: Sequence[str] = ()) -> Any:
+    """Load a frozen fp32 model: DINOv2 as our `Dino`, and any other through transformers.
+
+    `role` names the model in messages. `kinds` are the values of `model_type` to accept, if not all.
+    """
+    with loading(role, name):
+        settings = json.loads(find_file(name, "config.json").read_bytes())
+        kind = settings.get("model_type")
+        if kinds and kind not in kinds:
+            raise ValueError(f"it is a {kind} model, and the supported kinds are {', '.join(kinds)}")
+        if kind == "dinov2":
+            return load_dino(name, settings)
+    with opening(role, name) as (transformers, _):
+        if kinds:
+            return load_whole(getattr(transformers, _CLASSES[kind]), name)
+        return load_whole(transformers.AutoModel, name, unused=("pooler",), trust_remote_code=False)
 
 
 class Normalise(nn.Module):
-    """From [-1, 1] to what a network was trained on, given the mean and deviation of pixels in [0, 1]."""
+    """Maps images from [-1, 1] to a network's input range. `mean` and `std` are of pixels in [0, 1]."""
 
     def __init__(self, mean: tuple[float, ...], std: tuple[float, ...]) -> None:
         super().__init__()
-        centre, spread = torch.tensor([mean, std]).view(2, 3, 1, 1)
-        self.scale, self.shift = nn.Buffer(0.5 / spread), nn.Buffer((0.5 - centre) / spread)
+        centre, scale = torch.tensor([mean, std]).view(2, 3, 1, 1)
+        self.scale, self.shift = nn.Buffer(0.5 / scale), nn.Buffer((0.5 - centre) / scale)
 
     def forward(self, image: Tensor) -> Tensor:
         return image * self.scale + self.shift
 
 
 class Transformer(nn.Module):
-    """A vision transformer, which sees images resized to `size`."""
+    """Runs a frozen CLIP or DINOv2 vision transformer on images resized to `size`."""
 
     def __init__(self, name: str, size: int) -> None:
         super().__init__()
-        model = load_backbone(name, _TRANSFORMERS, "semantic")
+        model = load_backbone(name, "semantic backbone", ("clip", "clip_vision_model", "dinov2"))
         clip = hasattr(model, "visual_projection")
         self.size, self.normalise = size, Normalise(*(CLIP if clip else IMAGENET))
         self.body = model.vision_model if clip else model
@@ -53,17 +70,16 @@ class Transformer(nn.Module):
         if size % (patch := self.body.config.patch_size):
             raise InputError(f"discriminator.semantic_size must be a multiple of {patch} for {name}, got {size}")
         self.side, self.map_widths = size // patch, [self.body.config.hidden_size] * 3
-        if not clip:  # DINOv2 would resample its positions at every call
-            embed, tokens = self.body.embeddings, torch.empty(1, self.side**2 + 1, self.width)
-            embed.position_embeddings.data = embed.interpolate_pos_encoding(tokens, size, size)
+        if not clip:
+            self.body.embeddings.resize(self.side)
 
     def forward(self, *batches: Tensor) -> tuple[Tensor, ...]:
-        """The summary [N, width] of each batch of images, at unit RMS."""
+        """Return the class tokens [N, width] of each batch of images, at unit RMS."""
         tokens = self.project(self._run(*batches).pooler_output.float())
         return unit_rms(tokens.float()).split([len(images) for images in batches])
 
     def maps(self, images: Tensor) -> list[Tensor]:
-        """The patch tokens after a third, two thirds and all of the layers, as maps of unit RMS."""
+        """Return the patch tokens after a third, two thirds and all of the layers, as [N, C, h, w] at unit RMS."""
         result = self._run(images, output_hidden_states=True)
         depth = len(result.hidden_states) - 1
         states = result.hidden_states[depth // 3], result.hidden_states[2 * depth // 3], result.last_hidden_state
@@ -77,11 +93,11 @@ class Transformer(nn.Module):
 
 
 class Pyramid(nn.Module):
-    """The outputs of the first `stages` stages of a ResNet, or of a UPerNet's encoder; `widths` are their channels."""
+    """Returns the feature maps of the first `stages` stages of a ResNet or a UPerNet's encoder, `widths` wide."""
 
     def __init__(self, name: str, stages: int) -> None:
         super().__init__()
-        model = load_backbone(name, _PYRAMIDS, "perceptual")
+        model = load_backbone(name, "perceptual backbone", ("upernet", "resnet"))
         model = getattr(model, "backbone", model)
         resnet = model.config.model_type == "resnet"
         if resnet and model.config.hidden_act != "relu":
@@ -99,7 +115,7 @@ class Pyramid(nn.Module):
 
 
 class FoldedResNet(nn.Module):
-    """A transformers ResNet on the fused convolution: batch norm, residual and ReLU all go into its epilogue."""
+    """Runs a transformers ResNet on the fused convolution, with batch norm, residual and ReLU in its epilogue."""
 
     def __init__(self, model: Any, stages: int) -> None:
         super().__init__()

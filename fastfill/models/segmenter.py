@@ -17,7 +17,6 @@ from fastfill.errors import InputError
 from fastfill.io.categories import NAMES
 from fastfill.models.backbones import IMAGENET, Normalise, load_backbone
 from fastfill.models.config import SegmenterConfig
-from fastfill.models.dino import local_dino
 from fastfill.ops.checks import no_autocast
 from fastfill.ops.frames import push_pull
 
@@ -73,7 +72,7 @@ class Tokens(nn.Module):
     def __init__(self, config: SegmenterConfig) -> None:
         super().__init__()
         name = config.backbone
-        self.body = local_dino(name) or load_backbone(name, {"dinov2": "Dinov2Model"}, "segmenter's")
+        self.body = load_backbone(name, "segmenter's backbone", ["dinov2"])
         self.normalise = Normalise(*IMAGENET)
         self.patch: int = self.body.config.patch_size
         if (width := self.body.config.hidden_size) != config.features:

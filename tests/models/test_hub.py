@@ -103,12 +103,15 @@ def test_a_cached_model_without_safetensors_loads_offline(cached_clip):
     assert torch.equal(Transformer(name, 32).project.weight, model.visual_projection.weight)
 
 
-def test_a_pickle_that_holds_more_than_tensors_is_refused(cached_clip, tmp_path, monkeypatch):
+@pytest.mark.parametrize("kind", ["clip", "dinov2"])
+def test_a_pickle_that_holds_more_than_tensors_is_refused(cached_clip, tmp_path, monkeypatch, kind):
     class MakesFolder:
         def __reduce__(self):
             return os.mkdir, (str(tmp_path / "made"),)
 
     name, folder, model = cached_clip
+    if kind == "dinov2":
+        hf.Dinov2Config().save_pretrained(folder)
     torch.save({**model.state_dict(), "extra": MakesFolder()}, folder / "pytorch_model.bin")
     monkeypatch.setenv("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "1")
     with pytest.raises(InputError, match="holds more than tensors"):

@@ -4,21 +4,19 @@ import base64
 import dataclasses
 import io
 import json
-from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
 import safetensors.torch
 import torch
+from commands import STORED
 from op_oracle import assert_near
 from PIL import Image
 
 import fastfill
 from fastfill.models.file import load_network, save_model
 from fastfill.runtime.exported import ExportedConfig
-
-STORED = Path(__file__).parents[1] / "stored"
 
 
 @torch.no_grad()
