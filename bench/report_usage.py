@@ -118,7 +118,7 @@ def python(job: str, inputs: Inputs, rounds: int) -> Row:
     else:
         from fastfill.data.datasets import Dataset
         from fastfill.metrics import HoleScores, cases
-        from fastfill.metrics.evaluation import Tally
+        from fastfill.metrics.tally import Tally
 
         def groups(size: str) -> cases.Cases:
             return cases.Cases(Dataset.open(inputs.root / size), [EVALUATED["masks"]], size=EVALUATED["size"])

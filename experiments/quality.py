@@ -21,7 +21,7 @@ import statistics
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -32,13 +32,12 @@ import fastfill
 from fastfill.data.datasets import Dataset, read_pixels
 from fastfill.io.guides import KINDS
 from fastfill.metrics import HoleScores
-from fastfill.metrics.cases import MASKS, Case, Cases, filler
-from fastfill.metrics.evaluation import Tally
-from fastfill.metrics.features import DINO
+from fastfill.metrics.cases import Case, Cases, Tool, filler
+from fastfill.metrics.config import DINO, MASKS
 from fastfill.metrics.sheet import Sheet
+from fastfill.metrics.tally import Tally
 
-Tool = Callable[[Case], np.ndarray]
-Trial = dict[str, tuple[Tool, Case]]  # one photo and hole: row name -> who fills it, and what they are given
+Trial = dict[str, tuple[Tool, Case]]  # for one image and hole: each row's name, with its tool and that tool's case
 PARTS = ("brush", "patchmatch", "pairs", "guides")
 
 
@@ -89,15 +88,15 @@ def compare(part: str, trials: Iterable[Trial], scores: HoleScores, args: argpar
         if args.sheets:
             sheet = sheet or Sheet(args.sheets / f"{part}.png", list(trial), args.rows)
             sheet.add(case, fills)
-    found = {(score["masks"], score["metric"]): score for score in tally.scores()}
-    first = found[next(iter(seconds)), "hole distance"]["value"]
+    found = {(score.masks, score.metric): score for score in tally.scores()}
+    first = found[next(iter(seconds)), "hole distance"].value
     for name, times in seconds.items():
         distance, texture, psnr = (found[name, metric] for metric in ("hole distance", "texture", "PSNR"))
         timing = "" if "published" in name else f"{statistics.median(times):.2f}"
         print(
-            f"| {part} | {distance['samples']} | {distance['hole_share']:.0%} | {name} "
-            f"| {distance['value']:.3f} +/- {distance['standard_error'] or 0:.3f} | {distance['value'] / first:.2f} "
-            f"| {texture['value']:.2f} | {psnr['value']:.1f} | {timing} |",
+            f"| {part} | {distance.samples} | {distance.hole_fraction:.0%} | {name} "
+            f"| {distance.value:.3f} +/- {distance.standard_error or 0:.3f} | {distance.value / first:.2f} "
+            f"| {texture.value:.2f} | {psnr.value:.1f} | {timing} |",
             flush=True,
         )
     if sheet:

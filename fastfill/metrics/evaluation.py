@@ -1,90 +1,115 @@
-"""Scoring a tool's fills over a set of cases."""
+"""Scoring a model, or another tool's fills, over a dataset."""
 
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+import os
+import zlib
+from collections.abc import Iterable
+from dataclasses import fields, replace
+from itertools import chain
+from operator import itemgetter
+from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor
 
-from fastfill.data.loader import to_image
+from fastfill.data.datasets import Dataset
 from fastfill.errors import InputError
-from fastfill.metrics import sets
-from fastfill.metrics.cases import Case
-from fastfill.metrics.features import INCEPTION, HubNetwork, Inception
+from fastfill.inpaint import Inpainter, load
+from fastfill.metrics.cases import Cases, Export, SavedFills, Tool, filler
+from fastfill.metrics.config import EvaluateConfig, PathLike
 from fastfill.metrics.holes import HoleScores
+from fastfill.metrics.results import Evaluation, Score
+from fastfill.metrics.sheet import Sheet
+from fastfill.metrics.tally import SetScores, Tally
+from fastfill.progress import Callback, Reporter
+from fastfill.ranks import Ranks, join
+from fastfill.runtime.devices import choose_device
+from fastfill.runtime.pytorch import TorchRuntime
 
 
-class SetScores:
-    """FID, U-IDS and P-IDS on one named network, or the reason why they cannot be given."""
+def evaluate(
+    datasets: PathLike | Iterable[PathLike],
+    model: Inpainter | PathLike | None = None,
+    config: EvaluateConfig | None = None,
+    *,
+    device: str | torch.device | None = None,
+    progress: Callback | None = None,
+    distributed: bool = True,
+    **settings: Any,
+) -> Evaluation:
+    """Score a model under seeded holes. With `export` write the cases instead, and with `fills` score another tool.
 
-    def __init__(self, name: str, photos: int, device: torch.device | str) -> None:
-        self.name, self.width, self.problem = name, Inception.width, ""
-        self.network: Callable[[Tensor], Tensor] | None = None
-        if name != INCEPTION:
-            network = HubNetwork(name, device)
-            self.width = network(torch.zeros(1, 3, 224, 224)).shape[1]
-            self.network = network if photos >= sets.fid_samples(self.width) else None
-        elif photos >= sets.fid_samples(self.width):
-            try:
-                self.network = Inception(device)
-            except InputError as error:  # the other scores stand without it
-                self.problem = f"{error} (or name another network with --features)"
+    `datasets` are folders of images or COCO datasets. `model` is a loaded model or anything that `fastfill.load` takes,
+    and by default the bundled one. `settings` replace fields of `config`. Under torchrun or Slurm the ranks divide the
+    images among them, unless `distributed` is false, and each returns the result of one process.
+    """
+    if unknown := settings.keys() - {field.name for field in fields(EvaluateConfig)}:
+        raise InputError(f"unknown setting {min(unknown)}")
+    config = replace(config or EvaluateConfig(), **settings)
+    config.check_model(model)
+    paths = tuple(map(os.fspath, [datasets] if isinstance(datasets, str | os.PathLike) else datasets))
+    dataset = Dataset.open(paths, config.photos)
+    _check_output(config, dataset)
+    cases = Cases(dataset, config.masks, size=config.size, seed=config.seed, guide=config.guide, limit=config.limit)
+    name = _name(model) if isinstance(model, Inpainter) else os.fspath(config.fills or model or "bundled model")
+    sheet = Sheet(Path(config.sheet), [Path(name).name]) if config.sheet else None
 
-    def __call__(self, photos: int, real: list[np.ndarray], fake: list[np.ndarray]) -> list[dict[str, Any]]:
-        def score(names: Sequence[str], needed: int, compute: Callable[..., Sequence[float]]) -> list[dict[str, Any]]:
-            few = f"needs at least {needed:,} photos for {self.width:,} features, and there are {photos:,}"
-            reason = few if photos < needed else self.problem
-            values = [None] * len(names) if reason else compute(np.stack(real), np.stack(fake))
-            label = "" if self.name == INCEPTION else f" ({self.name})"
-            return [
-                {"metric": name + label, "value": value, "network": self.name} | ({"reason": reason} if reason else {})
-                for name, value in zip(names, values, strict=True)
-            ]
+    with join(f"evaluate {name} {paths} {config}", distributed) as ranks:
+        reporter, scores = Reporter(progress if ranks.leads else None), []
+        if config.export:
+            export = Export(cases, Path(config.export), config.overwrite)
+            ranks.gather(None)  # no rank writes until all have checked the folder
+            for group in cases.divided(ranks, reporter, "Exporting"):
+                export.write(group)
+        else:
+            device = ranks.device(device)
+            place = choose_device(device)
+            if config.fills:
+                tool: Tool = SavedFills(Path(config.fills))
+            else:
+                tool = filler(model if isinstance(model, Inpainter) else load(model, device))
+            reporter.say("Loading the feature networks")
+            tally = Tally(HoleScores(place, config.distance_network), SetScores(config.features, len(cases), place))
+            scores = _score(cases, tool, tally, sheet, ranks, reporter)
+    return Evaluation(name, paths, config, tuple(scores), dataset.skipped, ranks.leads)
 
-        fid = score(["FID"], sets.fid_samples(self.width), lambda *both: [sets.frechet_distance(*both)])
-        return fid + score(["U-IDS", "P-IDS"], sets.ids_samples(self.width), sets.discriminative_scores)
+
+def _check_output(config: EvaluateConfig, dataset: Dataset) -> None:
+    inputs = [config.fills, *(folder for source in dataset.sources for folder in (source.root, source.panoptic))]
+    if output := config.export or config.sheet:
+        for folder in filter(None, inputs):
+            if Path(output).resolve().is_relative_to(Path(folder).resolve()):
+                raise InputError(f"{output} lies among the images in {folder}; write it elsewhere")
 
 
-class Tally:
-    """Collects one tool's scores by kind of mask. Only the hole is taken from a fill; the rest is the photo's."""
+def _name(model: Inpainter) -> str:
+    """Name a loaded model by its file or its weights, so that ranks which hold different models never mix scores."""
+    if not isinstance(model.runtime, TorchRuntime):
+        return str(getattr(model.runtime, "path", "loaded model"))
+    checksum = 0
+    for tensor in model.runtime.generator.state_dict().values():
+        checksum = zlib.crc32(tensor.cpu().float().contiguous().numpy(), checksum)
+    return f"loaded model {checksum:08x}"
 
-    def __init__(self, hole_scores: HoleScores, set_scores: SetScores | None = None) -> None:
-        self.hole_scores, self.set_scores = hole_scores, set_scores
-        self._values: dict[str, dict[str, list[Any]]] = defaultdict(lambda: defaultdict(list))
 
-    def add(self, cases: Sequence[Case], fills: Sequence[np.ndarray]) -> None:
-        """The cases of one photo, which then passes through each network once."""
-        pictures = [cases[0].photo, *(case.composite(fill) for case, fill in zip(cases, fills, strict=True))]
-        images = to_image(torch.from_numpy(np.stack(pictures)))
-        holes = torch.from_numpy(np.stack([case.hole for case in cases]))[:, None].float()
-        scores = self.hole_scores(images[1:], images[:1], holes) | {"hole": holes.mean((1, 2, 3))}
-        values: dict[str, Any] = {name: score.tolist() for name, score in scores.items()}
-        if self.set_scores and self.set_scores.network:
-            real, *fakes = self.set_scores.network(images).cpu().numpy().copy()
-            values |= {"real": [real] * len(cases), "fake": fakes}
-        for name, each in values.items():
-            for case, value in zip(cases, each, strict=True):
-                self._values[case.masks][name].append(value)
+def _score(cases: Cases, tool: Tool, tally: Tally, sheet: Sheet | None, ranks: Ranks, report: Reporter) -> list[Score]:
+    set_scores = tally.set_scores
+    assert set_scores is not None
+    set_scores.problem = max(ranks.gather(set_scores.problem))  # Inception may be missing on only one machine
+    if set_scores.problem:
+        report.say(f"No FID, U-IDS or P-IDS: {set_scores.problem}")
+    for group in cases.divided(ranks, report, "Scoring"):
+        fills = [tool(case) for case in group]
+        tally.add(group, fills)
+        if sheet:
+            for case, fill in zip(group, fills, strict=True):
+                sheet.add(case, [fill])
 
-    def scores(self) -> list[dict[str, Any]]:
-        """One record per metric and kind of mask, each with its sample count and feature network."""
-        records = []
-        for masks, values in self._values.items():
-            photos = len(values["hole"])
-            rows = self.set_scores(photos, values["real"], values["fake"]) if self.set_scores else []
-            for metric, key in (("hole distance", "distance"), ("texture", "texture"), ("PSNR", "psnr")):
-                error = float(np.std(values[key], ddof=1) / photos**0.5) if photos > 1 else None
-                network = self.hole_scores.network.name if key == "distance" else None
-                rows.append(
-                    {
-                        "metric": metric,
-                        "value": float(np.mean(values[key])),
-                        "standard_error": error,
-                        "network": network,
-                    }
-                )
-            shared = {"masks": masks, "hole_share": float(np.mean(values["hole"])), "samples": photos}
-            records += [row | shared for row in rows]
-        return records
+    # Back in the dataset's order, so that sums round as they do in one process.
+    tally.rows = sorted(chain(*ranks.gather(tally.rows)), key=itemgetter("index"))
+    if sheet:
+        sheet.rows = sorted(chain(*ranks.gather(sheet.rows)), key=itemgetter(0))[: sheet.capacity]
+        if ranks.leads:
+            sheet.save()
+    if set_scores.network:
+        report.say("Comparing the sets of features")
+    return ranks.gather(tally.scores() if ranks.leads else [])[0]

@@ -1,4 +1,4 @@
-"""The frozen networks through which fills are compared with photos. Images are [N, 3, H, W] in [-1, 1]."""
+"""The frozen networks through which fills are compared with real images. Images are [N, 3, H, W] in [-1, 1]."""
 
 import math
 import pickle
@@ -9,35 +9,29 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastfill.errors import InputError, require
-from fastfill.models.dino import local_dino
-from fastfill.models.hub import load_whole, opening
-
-DINO = "facebook/dinov2-small"
-INCEPTION = "inception-2015-12-05"
+from fastfill.metrics.config import INCEPTION
+from fastfill.models.backbones import IMAGENET, load_backbone
 
 
 class HubNetwork:
-    """A Hugging Face vision model, by name or folder, fed 224 px pictures with ImageNet's normalisation."""
+    """Runs a Hugging Face vision model, by id or folder, on images resized to 224 px with ImageNet's normalisation."""
 
     def __init__(self, name: str, device: torch.device | str) -> None:
-        model: Any = local_dino(name)
-        if model is None:
-            with opening("feature network", name) as (transformers, _):
-                model = load_whole(transformers.AutoModel, name, unused=("pooler",), trust_remote_code=False)
+        model = load_backbone(name, "feature network")
         model = getattr(model, "vision_model", model)
         if model.main_input_name != "pixel_values":
             raise InputError(f"{name} is not an image network")
         self.name, self.model = name, model.to(device)
-        self._mean = torch.tensor([0.485, 0.456, 0.406], device=device).view(3, 1, 1)
-        self._std = torch.tensor([0.229, 0.224, 0.225], device=device).view(3, 1, 1)
+        self._mean, self._std = torch.tensor(IMAGENET, device=device).view(2, 3, 1, 1)
 
     @torch.no_grad()
     def outputs(self, images: Tensor) -> Any:
+        """Return the model's whole output."""
         images = F.interpolate(images.to(self._mean), 224, mode="bilinear", antialias=True)
         return self.model(pixel_values=((images + 1) / 2 - self._mean) / self._std)
 
     def __call__(self, images: Tensor) -> Tensor:
-        """[N, D]: the last layer's class token or, where there is none, its mean over the picture."""
+        """Return features [N, D]: the last layer's class token or, where there is none, its spatial mean."""
         hidden = self.outputs(images).last_hidden_state
         if hidden.ndim == 4:
             return hidden.mean((2, 3))
@@ -46,7 +40,7 @@ class HubNetwork:
 
 
 class Inception:
-    """The network of published FID, U-IDS and P-IDS figures, with its original resizing, from torch-fidelity."""
+    """Runs the network of published FID, U-IDS and P-IDS figures, with its original resizing, from torch-fidelity."""
 
     name = INCEPTION
     width = 2048

@@ -1,18 +1,19 @@
-"""Scores that compare one fill with its true photo, and so mean something on a handful of photos."""
+"""Scores that compare one fill with its real image, and so mean something on a handful of images."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from fastfill.errors import InputError
-from fastfill.metrics.features import DINO, HubNetwork
+from fastfill.metrics.config import DINO
+from fastfill.metrics.features import HubNetwork
 
 
 class HoleScores:
-    """Scores inside the hole, one per image.
+    """Computes scores inside the hole, one per image.
 
-    - distance: 1 - cosine between the patch tokens of fill and photo, each patch weighted by its share of hole.
-    - texture: the fill's mean gradient magnitude over the photo's; under 1 is blurry, over 1 noisy.
+    - distance: 1 - cosine between the patch tokens of fill and real image, each weighted by its fraction of hole.
+    - texture: the fill's mean gradient magnitude over the real image's; under 1 is blurry, over 1 noisy.
     - psnr: in dB, at most 100.
     """
 
@@ -25,7 +26,10 @@ class HoleScores:
 
     @torch.no_grad()
     def __call__(self, fill: Tensor, real: Tensor, hole: Tensor) -> dict[str, Tensor]:
-        """`fill` is [N, 3, H, W] in [-1, 1], `real` the same or one photo for all, and `hole` [N, 1, H, W]."""
+        """Return each score, as [N].
+
+        `fill` is [N, 3, H, W] in [-1, 1], `real` is the same or one image for all, and `hole` is [N, 1, H, W].
+        """
         fill, real, hole = (x.to(self.device, torch.float32) for x in (fill.clamp(-1, 1), real, hole))
         side = self._side
         tokens = [self.network.outputs(x).last_hidden_state[:, -side * side :] for x in (fill, real)]

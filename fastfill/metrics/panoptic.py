@@ -7,14 +7,14 @@ from fastfill.io.panoptic import Panoptic
 
 
 class PanopticScores:
-    """Sums over photos, by class. Void pixels count for nothing, and a crowd is neither found nor missed."""
+    """Accumulates scores over images, by class. Void pixels count for nothing, and a crowd is neither found nor missed."""
 
     def __init__(self) -> None:
         self.sums = np.zeros((7, len(NAMES) + 1))
         """The IoU of matches; matches, false and missed segments; common, true and predicted pixels."""
 
     def add(self, found: Panoptic, truth: Panoptic, region: np.ndarray | None = None) -> None:
-        """Score one photo, or only its pixels in bool `region`."""
+        """Score one image, or only its pixels in bool `region`."""
         classes, true_classes, true_ids = found.classes.astype(int), truth.classes.astype(int), truth.counted_up().ids
         is_instance = np.arange(len(true_classes)) <= truth.ids.max(initial=0)
         crowd = ~is_instance & (true_classes <= THINGS)
@@ -43,7 +43,7 @@ class PanopticScores:
             np.add.at(sums, index, values)
 
     def means(self) -> dict[str, float]:
-        """PQ, of all classes, things and stuff; mIoU; and the share of labelled pixels that get the right class.
+        """Return PQ (of all classes, things and stuff), mIoU, and the accuracy over labelled pixels.
 
         Means are over the classes that are labelled or predicted somewhere.
         """

@@ -6,17 +6,17 @@ from fastfill.errors import require
 
 
 def fid_samples(width: int) -> int:
-    """The fewest photos whose covariance has full rank. With fewer, FID mostly measures their number."""
+    """Return the fewest images whose covariance has full rank. With fewer, FID mostly measures their number."""
     return width + 1
 
 
 def ids_samples(width: int) -> int:
-    """The fewest photos for U-IDS and P-IDS. Near N = D a plane parts any two sets, and both scores fall to 0."""
+    """Return the fewest images for U-IDS and P-IDS. Near N = D any two sets are separable, and both fall to 0."""
     return 2 * width
 
 
 def frechet_distance(real: np.ndarray, fake: np.ndarray) -> float:
-    """Between Gaussians fitted to the two sets, with unbiased covariances."""
+    """Compute the Fréchet distance between Gaussians fitted to the two sets, with unbiased covariances."""
     a, b = np.cov(real, rowvar=False), np.cov(fake, rowvar=False)
     values, vectors = np.linalg.eigh(a)
     root = vectors * np.sqrt(values.clip(0))
@@ -26,7 +26,7 @@ def frechet_distance(real: np.ndarray, fake: np.ndarray) -> float:
 
 
 def discriminative_scores(real: np.ndarray, fake: np.ndarray) -> tuple[float, float]:
-    """(U-IDS, P-IDS): a linear SVM's error rate on its own data, and how often a fill outranks its own photo."""
+    """Compute U-IDS, a linear SVM's training error, and P-IDS, how often it finds a fill more real than its image."""
     features, labels = np.concatenate([real, fake]), np.repeat([1, -1], len(real))
     realness = require("sklearn.svm", "train").LinearSVC(dual=False).fit(features, labels).decision_function(features)
     errors = (realness > 0) != (labels > 0)
