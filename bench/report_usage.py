@@ -197,13 +197,13 @@ def network_alone(masks: list[Path]) -> list[list[float]]:
     """The seconds of each pass that each mask takes, on random pixels under the pass's part of the hole."""
     import torch
 
-    from fastfill.inpaint.crops import plan
+    from fastfill.inpaint.crops import choose_crops
 
     runtime, times = _runtime(), []
     for path in masks:
         times.append([])
         todo = np.asarray(Image.open(path)) > 0
-        for step in plan(todo, runtime.config.size, runtime.config.multiple):
+        for step in choose_crops(todo, runtime.config.size, runtime.config.multiple):
             image, noise = (torch.rand(1, channels, *step.shape) for channels in (3, 2))
             hole = torch.from_numpy(todo[step.window.slices]).float()[None, None]
             todo[step.core.slices] = False

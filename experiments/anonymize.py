@@ -16,9 +16,11 @@ from pathlib import Path
 import numpy as np
 
 import fastfill
-from fastfill.data.datasets import Dataset, read_pixels
+from fastfill.data.datasets import Dataset
+from fastfill.data.decoding import read_pixels
 from fastfill.inpaint.editor.persons import DETR, SIDE, DetrDetector
-from fastfill.inpaint.editor.scene import PERSON, Scene
+from fastfill.inpaint.editor.scene import Scene
+from fastfill.io.categories import class_of
 from fastfill.io.panoptic import Panoptic
 
 COVERED, SMALL = 0.9, 32**2  # COCO's small objects have fewer pixels than this
@@ -71,7 +73,9 @@ def main() -> None:
     (shares, alarms, areas, errors), sizes = (defaultdict(list) for _ in range(4)), []
     for index in [index for index in range(len(dataset)) if dataset.labelled(index)][: args.limit]:
         pixels, truth = read_pixels(dataset.path(index)), dataset.layout(index)
-        persons = [truth.ids == each for each in np.unique(truth.ids) if each > 0 and truth.classes[each] == PERSON]
+        persons = [
+            truth.ids == each for each in np.unique(truth.ids) if each > 0 and truth.classes[each] == class_of("person")
+        ]
         sizes += [person.sum() for person in persons]
         scene = editor.open(pixels)
         blind = replace(scene, layout=Panoptic.of(np.zeros_like(scene.layout.ids), {}))
@@ -85,7 +89,7 @@ def main() -> None:
             if persons:
                 areas[name].append(marked.mean())
                 errors[name].append(np.nan if count is None else count - len(persons))
-            elif PERSON not in truth.classes:
+            elif class_of("person") not in truth.classes:
                 alarms[name].append(marked.any())
 
     large = np.array(sizes) >= SMALL

@@ -23,7 +23,7 @@ from PIL import Image, ImageOps
 import fastfill
 from fastfill.data.datasets import Dataset
 from fastfill.data.loader import to_image
-from fastfill.inpaint.editor import METHODS
+from fastfill.inpaint.layouts import METHODS
 from fastfill.io.categories import is_thing
 from fastfill.metrics import HoleScores
 from fastfill.metrics.cases import Case, Cases

@@ -6,11 +6,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from typer import Option
 
-from fastfill.cli.console import show
+from fastfill.cli.console import hush_transformers, show
 from fastfill.cli.options import (
     Device,
     FirstModel,
@@ -23,11 +24,18 @@ from fastfill.cli.options import (
     Seed,
     Segmenter,
 )
+from fastfill.cli.startup import loading
+from fastfill.ranks import join
+
+if TYPE_CHECKING:
+    from fastfill.inpaint.editor.edits import Edit
+    from fastfill.inpaint.editor.scene import Scene
+    from fastfill.io.edit_files import EditInput
 
 edit = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Edit a photo by its layout.")
 
 Image = Annotated[Path, typer.Argument(help="A photo.")]
-Layout = Annotated[Path | None, typer.Option(help="The photo's panoptic PNG or class map. [default: segment it]")]
+Layout = Annotated[Path | None, Option(help="The photo's panoptic PNG or class map. [default: segment it]")]
 
 
 class Removal(str, Enum):
@@ -41,12 +49,12 @@ class Common:
     """The options of every edit."""
 
     image: Image
-    out: Annotated[Path, typer.Option("--out", "-o", help="The file to write.")]
-    variants: Annotated[int, typer.Option(min=1, max=1000, help="Write OUT-1, OUT-2... with seeds counting up.")] = 1
+    out: Annotated[Path, Option("--out", "-o", help="The file to write.")]
+    variants: Annotated[int, Option(min=1, max=1000, help="Write OUT-1, OUT-2... with seeds counting up.")] = 1
     seed: Seed = 0
-    grow: Annotated[int | None, typer.Option(min=0, metavar="PX", help="The margin. [default: by photo size]")] = None
+    grow: Annotated[int | None, Option(min=0, metavar="PX", help="The margin. [default: by photo size]")] = None
     save_layout: SaveLayout = None
-    save_region: Annotated[Path | None, typer.Option(metavar="FILE.png", help="Write what may have changed.")] = None
+    save_region: Annotated[Path | None, Option(metavar="FILE.png", help="Write what may have changed.")] = None
     layout: Layout = None
     labels: Labels = None
     quality: Quality = None
@@ -60,14 +68,10 @@ class Common:
 class Chosen:
     """The options that choose instances. Each may be repeated, and the choices add up."""
 
-    classes: Annotated[list[str] | None, typer.Option("--class", metavar="NAME", help="Every instance of a class.")] = (
-        None
-    )
-    instance: Annotated[list[int] | None, typer.Option(metavar="N", help="An instance, as `edit list` numbers it.")] = (
-        None
-    )
-    point: Annotated[list[str] | None, typer.Option(metavar="X,Y", help="The instance at a pixel.")] = None
-    mask: Annotated[list[Path] | None, typer.Option(metavar="FILE", help="An instance, outlined by a mask.")] = None
+    classes: Annotated[list[str] | None, Option("--class", metavar="NAME", help="Every instance of a class.")] = None
+    instance: Annotated[list[int] | None, Option(metavar="N", help="An instance, as `edit list` numbers it.")] = None
+    point: Annotated[list[str] | None, Option(metavar="X,Y", help="The instance at a pixel.")] = None
+    mask: Annotated[list[Path] | None, Option(metavar="FILE", help="An instance, outlined by a mask.")] = None
 
 
 def _command(function: Callable[..., None]) -> None:
@@ -86,23 +90,80 @@ def _command(function: Callable[..., None]) -> None:
     edit.command(function.__name__, help=function.__doc__)(run)
 
 
+def _numbers(text: str, option: str, form: str) -> tuple[int, ...]:
+    """Parse whole numbers with commas between them, as many as in `form`."""
+    try:
+        return tuple(int(part) for part, _ in zip(text.split(","), form.split(","), strict=True))
+    except ValueError:
+        raise typer.BadParameter(f"{option} takes {form} in whole pixels, got {text!r}") from None
+
+
+def _check_labels(layout: Path | None, labels: str | None) -> None:
+    if labels and not layout:
+        raise typer.BadParameter("--labels needs --layout")
+
+
+@loading()
+def _open(source: "EditInput", **models: Any) -> "Scene":
+    hush_transformers()
+    from fastfill.inpaint.editor import Editor
+
+    return Editor(**models).open(source.photo, source.layout)
+
+
+def _run(
+    common: Common, chosen: Chosen, make: Callable[["Scene", list[Any]], "Edit"], optional: bool = False, **models: Any
+) -> "Edit | None":
+    """Check the input, `make` the edit from the scene and the choices, and write it. The leading rank returns it."""
+    from fastfill.io.categories import class_of
+    from fastfill.io.edit_files import EditOutputs, read_edit_input
+    from fastfill.io.encoding import check_writable
+
+    if not optional and chosen == Chosen():
+        raise typer.BadParameter("choose what to edit with --class, --instance, --point or --mask; see `edit list`")
+    _check_labels(common.layout, common.labels)
+    for name in chosen.classes or ():
+        class_of(name)
+    points = [_numbers(point, "--point", "X,Y") for point in chosen.point or ()]
+    outputs = EditOutputs(
+        common.out,
+        variants=common.variants,
+        seed=common.seed,
+        quality=common.quality,
+        save_layout=common.save_layout,
+        save_region=common.save_region,
+        overwrite=common.overwrite,
+    )
+    source = read_edit_input(common.image, common.layout, common.labels, chosen.mask or (), outputs.paths)
+    check_writable(source.photo, outputs.format, common.quality)
+    with join(f"edit {common.out.resolve()} {outputs.variants}") as ranks:
+        device = ranks.device(common.device)
+        scene = _open(source, model=common.model, segmenter=common.segmenter, device=device, **models)
+        made = make(scene, [*(chosen.classes or ()), *(chosen.instance or ()), *points, *source.masks])
+        made.write(outputs, ranks)
+        return made if ranks.leads else None
+
+
 @edit.command("list")
 def list_instances(
     image: Image,
-    out: Annotated[Path | None, typer.Option("--out", "-o", help="Draw them, numbered, in this file.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    out: Annotated[Path | None, Option("--out", "-o", help="Draw them, numbered, in this file.")] = None,
+    as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
     layout: Layout = None,
     labels: Labels = None,
     segmenter: Segmenter = None,
     device: Device = None,
 ) -> None:
     """List a photo's instances, with the numbers that --instance takes."""
-    from fastfill.cli.editing import Source, save_picture
+    from fastfill.io.edit_files import read_edit_input, write_image
+    from fastfill.io.encoding import format_of
 
-    source = Source(image, layout, labels, [out] if out else [])
-    scene = source.open(segmenter=segmenter, device=device)
+    _check_labels(layout, labels)
     if out:
-        save_picture(scene.draw(), out)
+        format_of(out)  # a wrong suffix is refused without the wait for the models
+    scene = _open(read_edit_input(image, layout, labels, (), [out] if out else []), segmenter=segmenter, device=device)
+    if out:
+        write_image(scene.draw(), out)
     fields = ("number", "name", "thing", "score", "box", "area")
     if as_json:
         show(json.dumps([{field: getattr(each, field) for field in fields} for each in scene.instances]))
@@ -117,87 +178,77 @@ def list_instances(
 def remove(
     common: Common,
     chosen: Chosen,
-    method: Annotated[Removal | None, typer.Option(help="Fill with no layout, or find one. [default: plain]")] = None,
+    method: Annotated[Removal | None, Option(help="Fill with no layout, or find one. [default: plain]")] = None,
     first_model: FirstModel = None,
 ) -> None:
     """Take instances away, and fill in what is behind them."""
-    from fastfill.cli.editing import Run
-
-    run = Run(common, chosen)
-    scene = run.open(first_model=first_model)
-    run.save(scene.remove(*run.choices, grow=common.grow, method=method and method.value))
+    how, grow = method and method.value, common.grow
+    _run(common, chosen, lambda scene, choices: scene.remove(*choices, grow=grow, method=how), first_model=first_model)
 
 
 @_command
 def insert(
     common: Common,
-    category: Annotated[str, typer.Option("--class", help="What to add, by name or COCO id.")],
-    mask: Annotated[Path | None, typer.Option(help="Its shape, in white.")] = None,
-    box: Annotated[str | None, typer.Option(metavar="X0,Y0,X1,Y1", help="Its shape, as a box.")] = None,
+    category: Annotated[str, Option("--class", help="What to add, by name or COCO id.")],
+    mask: Annotated[Path | None, Option(help="Its shape, in white.")] = None,
+    box: Annotated[str | None, Option(metavar="X0,Y0,X1,Y1", help="Its shape, as a box.")] = None,
 ) -> None:
     """Add an instance of a class in a given shape."""
-    from fastfill.cli.editing import Run, numbers
-
     if (mask is None) == (box is None):
         raise typer.BadParameter("give the shape with one of --mask and --box")
-    corners = [] if box is None else [numbers(box, "--box", "X0,Y0,X1,Y1")]
-    run = Run(common, Chosen(classes=[category], mask=[mask] if mask else None))
-    run.save(run.open().insert(*run.choices, *corners, grow=common.grow))
+    corners = [] if box is None else [_numbers(box, "--box", "X0,Y0,X1,Y1")]
+    chosen = Chosen(classes=[category], mask=[mask] if mask else None)
+    _run(common, chosen, lambda scene, choices: scene.insert(*choices, *corners, grow=common.grow))
 
 
 @_command
 def replace(
     common: Common,
     chosen: Chosen,
-    to: Annotated[str | None, typer.Option(help="The new class. [default: a new instance of the same]")] = None,
+    to: Annotated[str | None, Option(help="The new class. [default: a new instance of the same]")] = None,
 ) -> None:
     """Redraw instances in their own outlines."""
-    from fastfill.cli.editing import Run
     from fastfill.io.categories import class_of
 
     if to is not None:
         class_of(to)  # a wrong name is refused without the wait for the models
-    run = Run(common, chosen)
-    run.save(run.open().replace(*run.choices, to=to, grow=common.grow))
+    _run(common, chosen, lambda scene, choices: scene.replace(*choices, to=to, grow=common.grow))
 
 
 @_command
 def move(
     common: Common,
     chosen: Chosen,
-    by: Annotated[str, typer.Option(metavar="DX,DY", help="Pixels to the right and down.")] = "0,0",
-    scale: Annotated[float, typer.Option(min=0.01, max=100, help="About the centre of their box.")] = 1,
-    regenerate: Annotated[bool, typer.Option("--regenerate", help="Draw them anew; do not take their pixels.")] = False,
-    method: Annotated[Method | None, typer.Option(help="How the layout behind is found. [default: predict]")] = None,
+    by: Annotated[str, Option(metavar="DX,DY", help="Pixels to the right and down.")] = "0,0",
+    scale: Annotated[float, Option(min=0.01, max=100, help="About the centre of their box.")] = 1,
+    regenerate: Annotated[bool, Option("--regenerate", help="Draw them anew; do not take their pixels.")] = False,
+    method: Annotated[Method | None, Option(help="How the layout behind is found. [default: predict]")] = None,
     first_model: FirstModel = None,
 ) -> None:
     """Shift or scale instances, and fill the old place and the new."""
-    from fastfill.cli.editing import Run, numbers
+    right, down = _numbers(by, "--by", "DX,DY")
+    how, grow = method and method.value, common.grow
 
-    right, down = numbers(by, "--by", "DX,DY")
-    run = Run(common, chosen)
-    scene, how = run.open(first_model=first_model), method and method.value
-    run.save(
-        scene.move(*run.choices, by=(right, down), scale=scale, regenerate=regenerate, grow=common.grow, method=how)
-    )
+    def make(scene: "Scene", choices: list[Any]) -> "Edit":
+        return scene.move(*choices, by=(right, down), scale=scale, regenerate=regenerate, grow=grow, method=how)
+
+    _run(common, chosen, make, first_model=first_model)
 
 
 @_command
 def anonymize(
     common: Common,
     chosen: Chosen,
-    threshold: Annotated[
-        float | None, typer.Option(min=0, max=1, help="A person's least score. [default: 0.2]")
-    ] = None,
-    detector: Annotated[str | None, typer.Option(help="A DETR's folder or hub id. [default: detr-resnet-50]")] = None,
+    threshold: Annotated[float | None, Option(min=0, max=1, help="A person's least score. [default: 0.2]")] = None,
+    detector: Annotated[str | None, Option(help="A DETR's folder or hub id. [default: detr-resnet-50]")] = None,
 ) -> None:
     """Regenerate every person, and whatever else is chosen. Finding nobody is an error.
 
     The result keeps no metadata but its colour profile and resolution. Some persons are missed, so look at it.
     """
-    from fastfill.cli.editing import Run
 
-    run = Run(common, chosen, optional=True)
-    done = run.open(detector=detector).anonymize(*run.choices, threshold=threshold, grow=common.grow)
-    run.save(done)
-    show(f"anonymised {done.count} {'person' if done.count == 1 else 'persons'}")
+    def make(scene: "Scene", choices: list[Any]) -> "Edit":
+        return scene.anonymize(*choices, threshold=threshold, grow=common.grow)
+
+    if made := _run(common, chosen, make, optional=True, detector=detector):
+        show(f"anonymised {made.count} {'person' if made.count == 1 else 'persons'}")

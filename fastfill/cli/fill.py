@@ -6,7 +6,11 @@ from typing import Annotated
 
 import typer
 
+from fastfill.cli.console import hush_transformers, reporting, say
 from fastfill.cli.options import Device, FirstModel, How, Labels, Model, Overwrite, Quality, SaveLayout, Seed, Segmenter
+from fastfill.cli.startup import loading
+from fastfill.errors import InputError
+from fastfill.ranks import join
 
 
 class Format(str, Enum):
@@ -54,20 +58,39 @@ def fill(
     Every other pixel, the bit depth, alpha, colour profile and metadata are kept; embedded previews are dropped.
     A photo may have up to 256 megapixels.
     """
-    from fastfill.cli.filling import Auto, Settings, fill_all
-    from fastfill.cli.jobs import find_work
+    from fastfill.io.fill_config import FillConfig
+    from fastfill.io.fill_files import FillFiles
 
-    if guide is None and (guide_kind or labels):
-        raise typer.BadParameter("--guide-kind and --labels need --guide")
-    if not auto and (method or segmenter or first_model or save_layout):
-        raise typer.BadParameter("--method, --segmenter, --first-model and --save-layout need --auto")
-    if auto and guide is not None:
-        raise typer.BadParameter("--auto finds its own guide, so give either it or --guide")
-    if save_layout and image.is_dir():
-        raise typer.BadParameter("--save-layout takes one photo; `fastfill annotate` labels a folder")
-    work = find_work(image, mask, out, format and f".{format.value}", guide, save_layout, overwrite)
-    automatic = Auto(method and method.value, segmenter, first_model, save_layout, overwrite) if auto else None
-    kind = guide_kind and guide_kind.value
-    settings = Settings(invert_mask, grow, quality, model, device, seed, kind, labels, automatic)
-    if not fill_all(work, settings, folder=image.is_dir()):
+    config = FillConfig(
+        seed=seed,
+        invert_mask=invert_mask,
+        grow=grow,
+        format=format and format.value,
+        quality=quality,
+        overwrite=overwrite,
+        guide_kind=guide_kind and guide_kind.value,
+        labels=labels,
+        auto=auto,
+        method=method and method.value,
+        segmenter=segmenter,
+        first_model=first_model,
+        save_layout=save_layout,
+    )
+    try:
+        config.check(image, guide)
+    except InputError as error:
+        say(f"error: {error}")
+        raise typer.Exit(2) from None  # as for any other wrong option
+    # These are the steps of `Inpainter.fill_folder`, with the model loaded only once the files are known to be good.
+    files = FillFiles(image, mask, out, config, guide)
+    with join(files.job) as ranks, reporting() as progress:
+        with loading():
+            hush_transformers()
+            from fastfill.inpaint.folders import FolderFiller
+            from fastfill.inpaint.loading import open_runtime
+
+            device = ranks.device(device)
+            filler = FolderFiller(files, open_runtime(model, device), device)
+        result = filler.run(ranks, progress)
+    if result.failed:
         raise typer.Exit(1)

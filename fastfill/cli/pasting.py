@@ -129,7 +129,7 @@ def _shard(text: str) -> tuple[int, int]:
 
 
 def model_fingerprint(model: str | None) -> str:
-    from fastfill.inpaint import model_path
+    from fastfill.inpaint.loading import model_path
     from fastfill.models.file import BUNDLED
 
     return hashlib.sha256((BUNDLED if model is None else model_path(model)).read_bytes()).hexdigest()[:16]

@@ -10,7 +10,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from fastfill.deploy import samples
 from fastfill.errors import InputError
-from fastfill.inpaint.inpainter import check_finite
+from fastfill.inpaint.filling import check_finite
 from fastfill.runtime.exported import ExportedRuntime, Feed, from_feed, to_levels
 
 Network = Callable[[Feed], np.ndarray]
@@ -20,6 +20,8 @@ MEAN_BOUND = 1  # over the hole; rounding to uint8 alone gives a quarter
 
 
 def in_pytorch(generator: Any) -> Network:
+    """Wrap a generator so that it takes an export's inputs, and returns its output unrounded."""
+
     def run(feed: Feed) -> np.ndarray:
         with torch.no_grad():
             filled = generator(*from_feed(feed))
@@ -30,13 +32,13 @@ def in_pytorch(generator: Any) -> Network:
 
 
 def compare(runtime: ExportedRuntime, reference: Network, half: bool) -> float:
-    """The largest difference, in levels of 255. One past the bound is an error."""
+    """Return the largest difference from `reference` in levels of 255, and refuse one that is past the bound."""
     worst, bound = 0.0, FP16_BOUND if half else FP32_BOUND
     for name, feed in _cases(runtime):
         difference = abs(reference(feed).astype(np.float32) - runtime.run(feed))
         largest, mean = float(difference.max()), difference[feed["mask"] > 0].mean()
         if largest > bound or mean > MEAN_BOUND:
-            advice = "; export it with --precision fp32" if half else ""
+            advice = "; export it in fp32" if half else ""
             raise InputError(
                 f"nothing was written: on {name}, {runtime.description} is off by up to {largest:.1f}/255 and by "
                 f"{mean:.1f}/255 on average, and the bounds are {bound} and {MEAN_BOUND}{advice}"
@@ -46,18 +48,18 @@ def compare(runtime: ExportedRuntime, reference: Network, half: bool) -> float:
 
 
 def _cases(runtime: ExportedRuntime) -> Iterator[tuple[str, Feed]]:
-    """Where sizes are free, the photo comes as a batch that needs padding. Each further profile gets one too."""
+    """Yield named inputs. Where sizes are free, the first is a batch that needs padding; each profile gets one."""
     config, (first, *further) = runtime.config, runtime.profiles
     odd = tuple(np.clip((2, config.size * 2 // 3 | 1, config.size * 3 // 4 + 2), *first))
     for shape in (odd, *((sizes.least[0], *sizes.most[1:]) for sizes in further)):
         yield "a photo", samples.feed(shape, config.latent, guided=config.guides != ("none",))
     square = tuple(np.clip((1, config.size, config.size), *runtime.sizes))
-    yield "a flat white picture", samples.feed(square, config.latent, flat=255)
-    yield "a flat black picture", samples.feed(square, config.latent, flat=0)
+    yield "a flat white image", samples.feed(square, config.latent, flat=255)
+    yield "a flat black image", samples.feed(square, config.latent, flat=0)
 
 
 def with_real_rounding(model: onnx.ModelProto) -> onnx.ModelProto:
-    """An fp16 model as one in fp32 that rounds each result to fp16.
+    """Convert an fp16 model to one in fp32 that rounds each result to fp16.
 
     On a CPU, ONNX Runtime runs fp16 nodes in fp32 from end to end, where nothing overflows as it would on a GPU.
     """

@@ -11,16 +11,16 @@ import torch
 
 from fastfill.deploy import samples
 from fastfill.inpaint import load
-from fastfill.inpaint.crops import plan
+from fastfill.inpaint.crops import choose_crops
 from fastfill.runtime.exported import ExportedRuntime, from_feed
 
-WARM_UP = 3  # a size is tuned on its first call and recorded on its second
+WARM_UP_CALLS = 3  # a size is tuned on its first call and recorded on its second
 
 
 def measure(
     model: str | os.PathLike[str] | None, device: str | None, size: tuple[int, int], runs: int
 ) -> dict[str, Any]:
-    """Times in ms of the network alone at `size` = (height, width), and of filling a photo of that size.
+    """Time, in ms, the network alone at `size` = (height, width), and the fill of an image of that size.
 
     Each call returns its result to the CPU, so a GPU's times include the transfers.
     """
@@ -37,14 +37,14 @@ def measure(
         image, hole, _, latent, noise = from_feed(samples.feed(shape, config.latent))
         network = partial(runtime, image, hole, None, latent, noise)
     photo, mask = samples.photo(*size), samples.mask(*size)
-    passes = [_named(step.shape) for step in plan(mask > 0, config.size, config.multiple)]
+    crops = [_named(step.shape) for step in choose_crops(mask > 0, config.size, config.multiple)]
     return {
         "runtime": runtime.description,
         "threads": torch.get_num_threads(),
         "runs": runs,
         "load_ms": 1e3 * loading,
         "network": {"size": _named(shape[1:]), "batch": shape[0], **_times(network, runs)},
-        "fill": {"size": _named(size), "passes": passes, **_times(partial(inpainter.fill, photo, mask), runs)},
+        "fill": {"size": _named(size), "passes": crops, **_times(partial(inpainter.fill, photo, mask), runs)},
     }
 
 
@@ -54,9 +54,9 @@ def _named(shape: tuple[int, ...]) -> str:
 
 def _times(call: Callable[[], Any], runs: int) -> dict[str, float]:
     times = []
-    for _ in range(WARM_UP + runs):
+    for _ in range(WARM_UP_CALLS + runs):
         start = time.perf_counter()
         call()
         times.append(1e3 * (time.perf_counter() - start))
-    p50, p99 = np.percentile(times[WARM_UP:], [50, 99]).tolist()
+    p50, p99 = np.percentile(times[WARM_UP_CALLS:], [50, 99]).tolist()
     return {"first_ms": times[0], "p50_ms": p50, "p99_ms": p99}

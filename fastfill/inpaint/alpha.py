@@ -6,14 +6,14 @@ import numpy as np
 from fastfill.io.boxes import bounds
 from fastfill.models.detail.filters import TINY, resize, shrink
 
-MOST_SOFT = 0.25  # surroundings with more pixels between their extremes are a gradient, and not two sides of an edge
-SWEEPS = 8  # of smoothing on each level
+SOFT_FRACTION = 0.25  # a rim with more of its pixels between its extremes is a gradient, and not two sides of an edge
+SWEEPS = 8  # smoothing iterations on each level; more come closer to the exact solution, and take longer
 
 _NEIGHBOURS = np.ones((3, 3), np.uint8)
 
 
 def fill_alpha(alpha: np.ndarray, hole: np.ndarray, white: int) -> np.ndarray:
-    """Continue [H, W] `alpha` across `hole`, in place. Returns where it may have changed.
+    """Continue [H, W] `alpha` across `hole`, in place. Return the bool [H, W] region that may have changed.
 
     Where alpha fades from the hole to even surroundings, that rim belongs to what was removed or erased, and goes too.
     """
@@ -30,8 +30,8 @@ def fill_alpha(alpha: np.ndarray, hole: np.ndarray, white: int) -> np.ndarray:
     return changed
 
 
-def fill_channel(plane: np.ndarray, hole: np.ndarray, white: int) -> None:
-    """Continue [H, W] `plane` across each part of `hole` from the pixels that border it, in place.
+def fill_channel(channel: np.ndarray, hole: np.ndarray, white: int) -> None:
+    """Continue [H, W] `channel` across each part of `hole` from the pixels that border it, in place.
 
     Even surroundings give exactly their level, an edge between two levels goes on sharp, and a gradient goes on smooth.
     """
@@ -39,24 +39,24 @@ def fill_channel(plane: np.ndarray, hole: np.ndarray, white: int) -> None:
     if tight is None:
         return
     near = tight.grown(1, hole.shape).slices
-    plane, hole = plane[near], hole[near]
+    channel, hole = channel[near], hole[near]
     grown = cv2.dilate(hole.view(np.uint8), _NEIGHBOURS)
     count, parts = _components(grown)
     rim = grown.view(bool) & ~hole
-    owners, values = parts[rim], plane[rim].astype(np.float32)
+    owners, values = parts[rim], channel[rim].astype(np.float32)
     low, high = np.full(count, np.inf, np.float32), np.zeros(count, np.float32)
     np.minimum.at(low, owners, values)
     np.maximum.at(high, owners, values)
-    plane[hole] = high[parts[hole]]
+    channel[hole] = high[parts[hole]]
     if (uneven := bounds((low < high)[parts])) is None:
         return
 
-    plane, hole, parts, rim = (each[uneven.slices] for each in (plane, hole, parts, rim))
+    channel, hole, parts, rim = (each[uneven.slices] for each in (channel, hole, parts, rim))
     owners, span = parts[rim], high - low
     levels = np.zeros(hole.shape, np.float32)  # from 0 to 1 between the extremes of each part's rim
-    levels[rim] = (plane[rim] - low[owners]) / np.maximum(span[owners], TINY)
+    levels[rim] = (channel[rim] - low[owners]) / np.maximum(span[owners], TINY)
     between = np.bincount(owners, abs(levels[rim] - 0.5) < 0.45, count)
-    soft = between > MOST_SOFT * np.bincount(owners, minlength=count)
+    soft = between > SOFT_FRACTION * np.bincount(owners, minlength=count)
     # An edge is continued through the signed distance to it, which is linear where the edge is straight.
     upper = levels > 0.5
     to_lower, to_upper = (
@@ -68,7 +68,7 @@ def fill_channel(plane: np.ndarray, hole: np.ndarray, white: int) -> None:
     smooth = _harmonic(np.where(soft[parts], levels - 0.5, distance)[..., None], rim[..., None].astype(np.float32))
     owners = parts[hole]
     filled = low[owners] + (smooth[..., 0][hole] + 0.5).clip(0, 1) * span[owners]
-    plane[hole] = filled if white == 1 else np.rint(filled)
+    channel[hole] = filled if white == 1 else np.rint(filled)
 
 
 def _harmonic(values: np.ndarray, weight: np.ndarray) -> np.ndarray:
@@ -76,8 +76,8 @@ def _harmonic(values: np.ndarray, weight: np.ndarray) -> np.ndarray:
     known = weight > 0
     if known.all() or max(weight.shape) == 1:
         return values
-    share = shrink(weight, 2)
-    coarse = _harmonic(shrink(values * weight, 2) / np.maximum(share, TINY), share)
+    coverage = shrink(weight, 2)
+    coarse = _harmonic(shrink(values * weight, 2) / np.maximum(coverage, TINY), coverage)
     smooth = resize(coarse, (2 * len(coarse), 2 * coarse.shape[1]))[: len(weight), : weight.shape[1]]
     for _ in range(SWEEPS):
         np.copyto(smooth, values, where=known)
@@ -91,7 +91,7 @@ def _components(mask: np.ndarray) -> tuple[int, np.ndarray]:
 
 
 def _soft_rim(levels: np.ndarray, hole: np.ndarray, white: int) -> np.ndarray:
-    """The pixels around `hole` over which `levels` fade to 0 from a peak inside it."""
+    """Find the pixels around `hole` over which `levels` fade to 0 from a peak inside it."""
     faded = (levels > 0) & ~hole
     if not faded.any():
         return faded

@@ -14,7 +14,8 @@ from typing import Any
 import torch
 from PIL import ExifTags, Image
 
-from fastfill.data.datasets import UNREADABLE, Dataset, read_pixels
+from fastfill.data.datasets import Dataset
+from fastfill.data.decoding import read_pixels
 from fastfill.errors import InputError
 from fastfill.inpaint.editor.instances import draw, list_instances
 from fastfill.inpaint.segmenters import Segmenter, load_segmenter, locate
@@ -22,7 +23,7 @@ from fastfill.inpaint.threads import in_order
 from fastfill.io.categories import CLASS_OF_ID, IDS, NAMES, THINGS, class_of, is_thing, name_of
 from fastfill.io.encoding import encode
 from fastfill.io.files import sweep
-from fastfill.io.images import SUFFIXES, Photo, read_photo
+from fastfill.io.images import DECODER_ERRORS, SUFFIXES, Photo, read_photo
 from fastfill.io.ledger import Outputs, adopt, is_entered, prune
 from fastfill.io.metadata import read_exif
 from fastfill.io.panoptic import id_colours
@@ -187,7 +188,7 @@ class _Folder:
     def _recorded(self) -> Iterator[list[Path]]:
         """The files of each photo that has a record."""
         for file in (self.out / "records").rglob("*.json"):
-            with suppress(*UNREADABLE):
+            with suppress(*DECODER_ERRORS):
                 record = json.loads(file.read_bytes())
                 if (files := self._files_of(record["name"], record["stem"]))[0] == file:
                     yield files
@@ -226,7 +227,7 @@ class _Folder:
             file, *others = self._files(path)
             record = json.loads(file.read_bytes())
             same = record["source"] == _stamp(path) and (record["name"], record["stem"]) == self._names(path)
-        except UNREADABLE:
+        except DECODER_ERRORS:
             return None
         return record if same and (not record["kept"] or all(map(Path.exists, others[: 2 + self.overlays]))) else None
 
@@ -236,7 +237,7 @@ class _Folder:
         try:
             (name, stem), stamp, pixels = self._names(path), _stamp(path), read_pixels(path)
             converted = _converted(path)
-        except UNREADABLE as error:
+        except DECODER_ERRORS as error:
             return str(error).removeprefix(f"{path}: ")
         found = segmenter.segment(pixels)
         instances = list_instances(found)

@@ -1,160 +1,88 @@
-"""Crop, run, composite: the same for every runtime."""
+"""The model as a program uses it."""
 
 import logging
-import operator
 import os
 import warnings
-from dataclasses import replace
-from typing import TypeVar
+from dataclasses import fields, replace
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from PIL import Image
 
 from fastfill.errors import InputError
-from fastfill.inpaint.alpha import fill_alpha, fill_channel
-from fastfill.inpaint.crops import Pass, plan
-from fastfill.inpaint.noise import normals
+from fastfill.inpaint.crops import Crop
+from fastfill.inpaint.filling import fill_photo
+from fastfill.inpaint.folders import FillResult, FolderFiller
 from fastfill.io.arrays import as_hole, as_photo
-from fastfill.io.boxes import bounds
+from fastfill.io.fill_config import FillConfig
+from fastfill.io.fill_files import FillFiles
 from fastfill.io.guides import Guide
 from fastfill.io.images import Photo
-from fastfill.io.masks import check_hole
-from fastfill.io.panoptic import spread
-from fastfill.models.detail import matching_zoom, restore_detail
-from fastfill.models.detail.filters import Known, repeated
+from fastfill.progress import Callback
+from fastfill.ranks import join
 from fastfill.runtime import Runtime
 
-Picture = TypeVar("Picture", Image.Image, np.ndarray, torch.Tensor)
+ImageT = TypeVar("ImageT", Image.Image, np.ndarray, torch.Tensor)
 log = logging.getLogger("fastfill")
-
-GREY_TOLERANCE = 2.5 / 255  # lossy formats leave the channels of a grey photo up to two levels apart
 
 
 class Inpainter:
-    """A model that fills holes. `fastfill.load` makes one; any number of threads may share it."""
+    """Fills holes with one model. `fastfill.load` makes one; any number of threads may share it."""
 
     def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime
 
     def fill(
-        self, image: Picture, mask: Image.Image | np.ndarray | torch.Tensor, guide: Guide | None = None, seed: int = 0
-    ) -> Picture:
-        """A copy of `image`, of the same kind, with the white part of `mask` filled and all else untouched.
+        self, image: ImageT, mask: Image.Image | np.ndarray | torch.Tensor, guide: Guide | None = None, seed: int = 0
+    ) -> ImageT:
+        """Return a copy of `image`, of the same kind, with the white part of `mask` filled and all else untouched.
 
         Arrays and tensors are H x W x C or C x H x W, of uint8, uint16 or floats from 0 to 1. A PIL image is turned
         upright first, and keeps its metadata in `info`. The same seed gives the same fill.
         """
         hole = as_hole(mask, getattr(image, "shape", ()))
         photo, restore = as_photo(image, hole)
-        filled, passes = self.fill_photo(photo, hole, guide, seed)
-        if not passes:
+        filled, crops = self.fill_photo(photo, hole, guide, seed)
+        if not crops:
             warnings.warn("the mask is empty (white is the hole), so the image is unchanged", stacklevel=2)
-        elif (scale := max(step.scale for step in passes)) > 1:
+        elif (scale := max(crop.scale for crop in crops)) > 1:
             log.info("the fill was upscaled %.1fx, with detail borrowed from the photo", scale)
         return restore(filled)
 
     def fill_photo(
         self, photo: Photo, hole: np.ndarray, guide: Guide | None = None, seed: int = 0, solid: np.ndarray | None = None
-    ) -> tuple[Photo, list[Pass]]:
-        """Fill the bool [H, W] `hole`. Also returns the passes that it took, which tell any upscaling.
+    ) -> tuple[Photo, list[Crop]]:
+        """Fill the bool [H, W] `hole` in a decoded file, as `filling.fill_photo` describes."""
+        return fill_photo(self.runtime, photo, hole, guide, seed, solid)
 
-        Alpha is continued from around the hole, except that it becomes opaque where bool [H, W] `solid` is true.
+    def fill_folder(
+        self,
+        photos: str | os.PathLike[str],
+        masks: str | os.PathLike[str],
+        out: str | os.PathLike[str],
+        config: FillConfig | None = None,
+        *,
+        guides: str | os.PathLike[str] | None = None,
+        device: str | torch.device | None = None,
+        progress: Callback | None = None,
+        distributed: bool = True,
+        **settings: Any,
+    ) -> FillResult:
+        """Fill every photo in a folder, and write the results into the folder `out`, as `fastfill fill` does.
+
+        `masks` and `guides` are each a folder of files named as the photos, or one file for all. A photo that fails is
+        listed in the result, and the rest go on. `photos` may also be one file, and `out` then a file too.
+        `settings` replace fields of `config`. The models of `auto` open on `device`, which by default is a GPU only if
+        this model runs on one. If `distributed`, the ranks of torchrun or Slurm divide the photos among them.
         """
-        check_hole(hole, photo)
-        self._check_guide(guide, hole.shape)
-        passes = plan(hole, self.runtime.config.size, self.runtime.config.multiple)
-        random = np.random.default_rng(operator.index(seed) % 2**64)
-        out, todo = Photo(photo.pixels.copy(), photo.mode), hole.copy()
-        changed = hole if out.alpha is None else fill_alpha(out.alpha, hole, out.white)
-        if out.alpha is not None and solid is not None:
-            out.alpha[solid & hole] = out.white
-        # A guide may ask for colour in a grey part of a colour photo.
-        may_be_grey = photo.mode.startswith("RGB") and (guide is None or _is_grey(photo.colour, ~hole, photo.white))
-        for step in passes:
-            core, window = step.core.slices, step.window.slices
-            # Earlier fills count as known, so that a hole cut in two is continued across the cut. What is clear
-            # does not count: its colour is arbitrary, and most often black.
-            known = ~todo[window]
-            if out.alpha is not None and (visible := known & (out.alpha[window] > 0)).any():
-                known = visible
-            zoom = matching_zoom(todo[core], step.window.shape, step.scale)
-            source = Known(out.colour[window], known, out.white, zoom)
-            planes = None if guide is None else guide.planes(step.window, step.shape)
-            rough = self._run(*source.reduced(step.shape), planes, random)
-            if may_be_grey and _is_grey(out.colour[window], known, out.white):
-                rough[:] = rough.mean(2, keepdims=True)
-            planes = None if guide is None else guide.planes(step.window, source.weight.shape[:2])
-            fill = restore_detail(source, rough, planes, step.core.within(step.window), random)
-            np.copyto(out.colour[core], fill, where=repeated(todo[core].view(np.uint8), fill.shape[2]).view(bool))
-            todo[core] = False
-        if out.alpha is not None:
-            _hide_under_alpha(out, changed)
-        if photo.extra is not None:
-            photo = replace(photo, extra=(extra := photo.extra.copy()))
-            for plane in np.moveaxis(extra, 2, 0):
-                fill_channel(plane, hole, photo.white)
-        return photo.edited(out.pixels, changed), passes
+        if unknown := settings.keys() - {field.name for field in fields(FillConfig)}:
+            raise InputError(f"fill_folder has no setting {min(unknown)!r}")
+        files = FillFiles(photos, masks, out, replace(config or FillConfig(), **settings), guides)
+        with join(files.job, distributed) as ranks:
+            device = device or ranks.device(None if self.runtime.on_gpu else "cpu")
+            return FolderFiller(files, self.runtime, device).run(ranks, progress)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model as a file that `fastfill.load` opens."""
         self.runtime.save(path)
-
-    def _check_guide(self, guide: Guide | None, shape: tuple[int, ...]) -> None:
-        if guide is not None and not isinstance(guide, Guide):
-            raise InputError(f"the guide must be a fastfill.Guide, got {type(guide).__name__}")
-        kind, trained = "none" if guide is None else guide.kind, self.runtime.config.guides
-        if kind not in trained:
-            raise InputError(f"this model was not trained for the guide kind {kind!r}; it takes: {', '.join(trained)}")
-        if guide is not None:
-            guide.check_size(shape)
-
-    def _run(
-        self, colour: np.ndarray, known: np.ndarray, guide: np.ndarray | None, random: np.random.Generator
-    ) -> np.ndarray:
-        """The network's fill of [h, w, C] `colour`, for grey, RGB or CMYK."""
-        height, width, channels = colour.shape
-        x = np.multiply(colour.transpose(2, 0, 1), 2, order="C")
-        x -= 1
-        x *= known.astype(np.float32)
-        if channels == 4:  # two pictures, of the coloured inks and of the black, so that no separation is redone
-            x = -x[[0, 1, 2, 3, 3, 3]]
-        hole = torch.from_numpy((~known).astype(np.float32))[None, None]
-        planes = None if guide is None else torch.from_numpy(guide)[None]
-        latent = torch.from_numpy(random.standard_normal((1, self.runtime.config.latent), np.float32))
-        noise = torch.from_numpy(normals(random, (1, 2, height, width)))
-        images = torch.from_numpy(x.repeat(3, 0) if channels == 1 else x).view(-1, 3, height, width)
-        y = torch.cat([self.runtime(image[None], hole, planes, latent, noise) for image in images])
-        check_finite(y)
-        if channels == 4:
-            y = -torch.cat([y[:1], y[1:].mean(1, keepdim=True)], 1)
-        elif channels == 1:
-            y = y.mean(1, keepdim=True)
-        rough = np.multiply(y[0].numpy().transpose(1, 2, 0), 0.5, order="C")
-        rough += 0.5
-        return rough.clip(0, 1, out=rough)
-
-
-def check_finite(fill: torch.Tensor) -> None:
-    if not fill.sum().isfinite():
-        raise InputError("the model gave values that are not finite; its weights are damaged or training diverged")
-
-
-def _is_grey(colour: np.ndarray, known: np.ndarray, white: int) -> bool:
-    """Whether the `known` pixels of RGB `colour` have no hue. A sparse sample settles it for most photos."""
-    sparse = np.s_[:: max(len(known) // 32, 1), :: max(known.shape[1] // 32, 1)]
-    for part in (sparse, np.s_[:]):
-        red, green, blue = np.moveaxis(colour[part], 2, 0)
-        chroma = np.maximum(np.maximum(red, green), blue) - np.minimum(np.minimum(red, green), blue)
-        if ((chroma > GREY_TOLERANCE * white) & known[part]).any():
-            return False
-    return True
-
-
-def _hide_under_alpha(photo: Photo, hole: np.ndarray) -> None:
-    """Give the clear part of the hole the colour of the clear pixels nearby, or its shape would show without alpha."""
-    assert photo.alpha is not None
-    clear = photo.alpha == 0
-    if tight := bounds(clear & hole):
-        near = tight.grown(1, hole.shape).slices
-        photo.colour[near] = spread(photo.colour[near], (clear & ~hole)[near], (clear & hole)[near])

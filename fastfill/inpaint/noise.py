@@ -1,4 +1,4 @@
-"""Normal noise. Every photo of a folder starts from the same seed, so what has been drawn is kept."""
+"""Normal noise. Every image of a folder starts from the same seed, so the draws are cached."""
 
 import functools
 import json
@@ -6,11 +6,11 @@ import math
 
 import numpy as np
 
-BLOCK = 1 << 14
+BLOCK = 1 << 14  # draws in a cache entry; what is left over after whole blocks is drawn afresh
 
 
 def normals(random: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
-    """Gives what `random.standard_normal(shape, np.float32)` would, and leaves `random` in the same state."""
+    """Return what `random.standard_normal(shape, np.float32)` would, and leave `random` in the same state."""
     out, state = np.empty(math.prod(shape), np.float32), json.dumps(random.bit_generator.state)
     whole = len(out) // BLOCK * BLOCK
     for start in range(0, whole, BLOCK):
@@ -22,7 +22,7 @@ def normals(random: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
 
 @functools.lru_cache(128)  # 8 MB
 def _block(state: str) -> tuple[np.ndarray, str]:
-    """The draws that follow a state of NumPy's default generator, and the state after them."""
+    """Return the draws that follow a state of NumPy's default generator, and the state after them."""
     random = np.random.default_rng(0)
     random.bit_generator.state = json.loads(state)
     return random.standard_normal(BLOCK, np.float32), json.dumps(random.bit_generator.state)

@@ -1,4 +1,4 @@
-"""Filling many photos. Cores are better spent on a photo each, since the Python of a fill runs on only one."""
+"""Worker threads for many images. Cores are better spent on an image each, since a fill's Python code uses only one."""
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
@@ -16,34 +16,34 @@ from fastfill.runtime.pytorch import TorchRuntime
 T = TypeVar("T")
 R = TypeVar("R")
 
-MOST_LANES = 4  # each holds a photo, and more would wait for the interpreter
+MAX_WORKERS = 4  # each holds an image, and more would wait for the GIL
 
 
-def in_lanes(runtime: Runtime, work: Callable[[T], R], items: Iterable[T]) -> Generator[R, None, None]:
-    """`map(work, items)` on several threads, for work that runs `runtime`. It sets the process's threads meanwhile."""
+def map_with_runtime(runtime: Runtime, work: Callable[[T], R], items: Iterable[T]) -> Generator[R, None, None]:
+    """Map `work`, which calls `runtime`, over `items` on worker threads, and divide the cores among them meanwhile."""
     cores, config = torch.get_num_threads(), runtime.config
     small = isinstance(config, GeneratorConfig) and config.size <= GENERATORS["compact"].size
     with ExitStack() as stack:
-        lanes = 2  # one reads or writes while the other has the network
+        workers = 2  # one reads or writes while the other has the network
         if isinstance(runtime, TorchRuntime) and small:
-            lanes = min(range(min(cores, MOST_LANES), 0, -1), key=lambda n: cores % n + (n == 1))
+            workers = min(range(min(cores, MAX_WORKERS), 0, -1), key=lambda n: cores % n + (n == 1))
             for setter, before in ((torch.set_num_threads, cores), (cv2.setNumThreads, cv2.getNumThreads())):
                 stack.callback(setter, before)
-                setter(cores // lanes)
+                setter(cores // workers)
             stack.callback(runtime.run_together, 1)
-            runtime.run_together(lanes)
-        yield from in_order(work, items, lanes, ahead=4 * lanes)
+            runtime.run_together(workers)
+        yield from in_order(work, items, workers, ahead=4 * workers)
 
 
 def in_order(work: Callable[[T], R], items: Iterable[T], threads: int, ahead: int) -> Generator[R, None, None]:
-    """`map(work, items)` on `threads`, with at most `ahead` items taken and not yet given back."""
-    pool, begun = ThreadPoolExecutor(threads), deque[Future[R]]()
+    """Map `work` over `items` on `threads` and yield the results in order, with at most `ahead` of them pending."""
+    pool, pending = ThreadPoolExecutor(threads), deque[Future[R]]()
     try:
         for item in items:
-            begun.append(pool.submit(work, item))
-            if len(begun) == ahead:
-                yield begun.popleft().result()
-        while begun:
-            yield begun.popleft().result()
+            pending.append(pool.submit(work, item))
+            if len(pending) == ahead:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
     finally:
         pool.shutdown(cancel_futures=True)

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from fastfill.errors import InputError
-from fastfill.inpaint.inpainter import check_finite
+from fastfill.inpaint.filling import check_finite
 from fastfill.runtime import Runtime
 
 SHEET = 128  # px a side. On a CPU, tiles gave 15.2 scenes a second at 640x480, where whole frames gave 6.6.

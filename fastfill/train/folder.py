@@ -13,7 +13,7 @@ import numpy as np
 from torch import nn
 
 from fastfill.errors import InputError, require
-from fastfill.inpaint import MODEL_FILE
+from fastfill.inpaint.loading import MODEL_FILE
 from fastfill.io.files import append, atomic, naming, sweep
 from fastfill.io.resume import check_unchanged
 from fastfill.models.file import save_model

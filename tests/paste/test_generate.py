@@ -254,7 +254,7 @@ def test_fine_tuning_trains_once_and_its_model_fills_the_seams(run, monkeypatch)
 
 def test_the_model_is_opened_once(run, monkeypatch):
     opened = []
-    monkeypatch.setattr("fastfill.inpaint.load_model", lambda path: opened.append(path) or load_model(path))
+    monkeypatch.setattr("fastfill.inpaint.loading.load_model", lambda path: opened.append(path) or load_model(path))
     run("--count 2 -o out")
     assert opened == [Path("m.safetensors")]
 

@@ -19,7 +19,8 @@ from fastfill.errors import InputError
 from fastfill.inpaint import Inpainter
 from fastfill.inpaint.editor import Editor
 from fastfill.inpaint.editor.instances import list_instances
-from fastfill.inpaint.editor.scene import MARGIN, SEAM, layout_kind, margin_of, rgb
+from fastfill.inpaint.editor.scene import MARGIN, SEAM, margin_of
+from fastfill.inpaint.layouts import layout_kind, rgb
 from fastfill.io.encoding import check_writable, encode
 from fastfill.io.guide_files import guide_in
 from fastfill.io.guides import Guide
@@ -59,7 +60,7 @@ def fill_drawn(editor: Editor, form: schema.DrawnForm, marks: list[schema.Mark])
         hole |= grow_hole(classes > 0, margin_of(hole, SEAM))
         check_hole(hole, photo)
         stop_if_abandoned()
-        guide = editor.predict_layout(photo, hole).under(classes).guide(layout_kind(editor.model))
+        guide = editor.predict_layout(photo, hole).under(classes).guide(layout_kind(editor.model.runtime))
     elif edges.any():
         config = editor.model.runtime.config
         guide = Guide(edges=edges | edges_around(rgb(photo), hole, config.size, config.multiple))

@@ -15,7 +15,7 @@ from fastfill.data.edges import canny
 from fastfill.deploy.server.schema import Mark, first_fault
 from fastfill.deploy.server.turns import stop_if_abandoned
 from fastfill.errors import InputError
-from fastfill.inpaint.crops import plan
+from fastfill.inpaint.crops import choose_crops
 from fastfill.io.boxes import Box
 from fastfill.io.categories import NAMES, class_of
 from fastfill.io.guides import nearest
@@ -118,7 +118,7 @@ def edges_around(pixels: np.ndarray, hole: np.ndarray, size: int, multiple: int)
     It was trained on the edges of whole photos, and follows a sketch better when the rest is not left blank.
     """
     edges = np.zeros_like(hole)
-    for step in plan(hole, size, multiple):
+    for step in choose_crops(hole, size, multiple):
         stop_if_abandoned()
         window = step.window.slices
         colour, known = Known(pixels[window], ~hole[window], 255, max(int(step.scale), 1)).reduced(step.shape)

@@ -17,21 +17,22 @@ from fastfill.runtime.devices import choose_device
 
 DETR = "facebook/detr-resnet-50"
 SIDE = 768  # the network sees about this many pixels, squared
-LONGEST = 2.0  # a photo more oblong than this is looked at in parts
-CLOSER = 2.0  # a photo at least this many times larger than that is also looked at in quarters
-OVERLAP = 0.2  # of neighbouring parts
-SURE = 0.9  # a score
-SAME_PERSON = 0.9, 0.2  # a sure box, and any other, is not counted if it shares this much with a likelier one
+LONGEST = 2.0  # an image with a greater aspect ratio is searched in tiles
+CLOSER = 2.0  # a tile of at least this many times `SIDE` is also searched in quarters
+OVERLAP = 0.2  # of neighbouring tiles, as a fraction of their side
+CONFIDENT = 0.9  # the least score of a confident box
+SAME_PERSON = 0.9, 0.2  # the overlap with a likelier box at which a confident box, and any other, is a duplicate
+BOX_MARGIN = 0.1  # around a person's box, as a fraction of each of its sides
 TIMM_RESNETS = {"resnet50": {"depths": [3, 4, 6, 3]}, "resnet101": {"depths": [3, 4, 23, 3]}}
 
 
 class Detector(Protocol):
     def detect(self, pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Every candidate person in uint8 [H, W, 3] RGB: boxes [N, 4] as (x0, y0, x1, y1), and scores [N] to 1."""
+        """Find candidate persons in uint8 [H, W, 3] RGB. Return boxes [N, 4] as (x0, y0, x1, y1), and scores [N]."""
 
 
 class DetrDetector(PickledByValue):
-    """A DETR with a ResNet backbone, by Hugging Face id or folder. Any thread may use it."""
+    """Runs a DETR with a ResNet backbone, given by Hugging Face id or folder. Any thread may use it."""
 
     def __init__(
         self, name: str | os.PathLike[str] = DETR, device: str | torch.device | None = None, side: int = SIDE
@@ -42,10 +43,12 @@ class DetrDetector(PickledByValue):
         self._model, self._normalise = model.to(self.device), Normalise(*IMAGENET).to(self.device)
 
     def detect(self, pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        boxes, scores = zip(*(self._look(pixels, part) for part in views(pixels.shape[:2], self.side)), strict=True)
+        boxes, scores = zip(
+            *(self._detect_in(pixels, part) for part in views(pixels.shape[:2], self.side)), strict=True
+        )
         return np.concatenate(boxes), np.concatenate(scores)
 
-    def _look(self, pixels: np.ndarray, part: Box) -> tuple[np.ndarray, np.ndarray]:
+    def _detect_in(self, pixels: np.ndarray, part: Box) -> tuple[np.ndarray, np.ndarray]:
         height, width = part.shape
         scale = self.side / math.sqrt(height * width)
         size = [max(round(side * scale / 32), 1) * 32 for side in (width, height)]
@@ -59,7 +62,7 @@ class DetrDetector(PickledByValue):
 
 
 def views(shape: tuple[int, ...], side: int) -> list[Box]:
-    """The parts of a photo that the network looks at. Small persons in a large photo show only from closer."""
+    """Return the tiles that the network runs on. Small persons in a large image show only in smaller tiles."""
 
     def spans(length: int, count: int) -> list[tuple[int, int]]:
         each = math.ceil(length / (count - (count - 1) * OVERLAP))
@@ -76,13 +79,22 @@ def views(shape: tuple[int, ...], side: int) -> list[Box]:
 
 
 def count_persons(boxes: np.ndarray, scores: np.ndarray) -> int:
-    """How many persons the boxes show. One may be boxed several times, or in part."""
+    """Count the persons that [N, 4] `boxes` with [N] `scores` show. One may be boxed several times, or in part."""
     order = np.argsort(-scores)
-    boxes, limits = boxes[order], np.where(scores[order, None] >= SURE, *SAME_PERSON)
+    boxes, limits = boxes[order], np.where(scores[order, None] >= CONFIDENT, *SAME_PERSON)
     corners = np.maximum(boxes[:, None, :2], boxes[:, :2]), np.minimum(boxes[:, None, 2:], boxes[:, 2:])
-    shared = (corners[1] - corners[0]).clip(0).prod(2)
-    repeats = shared >= limits * np.minimum.outer(shared.diagonal(), shared.diagonal())
+    overlap = (corners[1] - corners[0]).clip(0).prod(2)
+    repeats = overlap >= limits * np.minimum.outer(overlap.diagonal(), overlap.diagonal())
     return int((~np.tril(repeats, -1).any(1)).sum())
+
+
+def box_mask(boxes: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """Return a bool mask of `shape` that covers the [N, 4] `boxes`, each with its margin."""
+    mask, margins = np.zeros(shape, bool), BOX_MARGIN * (boxes[:, 2:] - boxes[:, :2])
+    wide = np.hstack([np.floor(boxes[:, :2] - margins), np.ceil(boxes[:, 2:] + margins)]).clip(0).astype(int)
+    for x0, y0, x1, y1 in wide.tolist():
+        mask[y0:y1, x0:x1] = True
+    return mask
 
 
 class _Backbone(nn.Module):
@@ -100,7 +112,7 @@ class _Backbone(nn.Module):
 
 
 def _load(name: str) -> tuple[Any, int]:
-    """The model with all of its weights, and its label for a person."""
+    """Return the model with all of its weights, and its label for a person."""
     with opening("person detector", name) as (transformers, config):
         renames = None
         if config.model_type != "detr":
@@ -113,9 +125,8 @@ def _load(name: str) -> tuple[Any, int]:
         labels = {label.lower(): int(index) for index, label in config.id2label.items()}
         if "person" not in labels:
             raise ValueError('it has no label "person"')
-        return load_whole(transformers.DetrForObjectDetection, name, config=config, key_mapping=renames), labels[
-            "person"
-        ]
+        model = load_whole(transformers.DetrForObjectDetection, name, config=config, key_mapping=renames)
+        return model, labels["person"]
 
 
 def _timm_renames() -> dict[str, str]:

@@ -1,90 +1,42 @@
-"""Edits. Each changes a photo's layout and names a region, which is then filled under the new layout."""
-
-from __future__ import annotations
+"""The edits. Each changes an image's layout and names a region, which is then filled under the new layout."""
 
 import math
-import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import cv2
 import numpy as np
 from PIL import Image
 
 from fastfill.errors import InputError
+from fastfill.inpaint.editor.edits import Edit
 from fastfill.inpaint.editor.instances import Choice, Instance, as_shape, choose, draw, list_instances
-from fastfill.inpaint.editor.persons import count_persons
-from fastfill.inpaint.inpainter import Inpainter
-from fastfill.io.boxes import bounds
+from fastfill.inpaint.editor.models import Models
+from fastfill.inpaint.editor.persons import box_mask, count_persons
+from fastfill.inpaint.editor.warp import Warp
+from fastfill.inpaint.layouts import rgb
 from fastfill.io.categories import class_of
-from fastfill.io.guide_files import write_layout
-from fastfill.io.guides import Guide
 from fastfill.io.images import Photo
 from fastfill.io.masks import grow_hole
 from fastfill.io.metadata import COLOUR_KEYS
 from fastfill.io.panoptic import Panoptic, spread
 
-if TYPE_CHECKING:
-    from fastfill.inpaint.editor import Editor
-
-# Margins, as shares of the root of the photo's area.
+# Margins, as fractions of the square root of the image's area.
 MARGIN = 0.025  # around what is taken away: its outline is not exact, and a rim left behind is continued inwards
 SEAM = 0.006  # on each side of the outline of what is put in
 THRESHOLD = 0.2  # the least score of a person
-BOX_MARGIN = 0.1  # around a person's box, as a share of each of its sides
-PERSON = class_of("person")
-
-
-@dataclass(frozen=True, eq=False)
-class Edit:
-    """An edit that is ready to be filled, once for each variant."""
-
-    editor: Editor
-    photo: Photo
-    """What the fill starts from."""
-    restore: Callable[[Photo], Any]
-    hole: np.ndarray
-    """Bool [H, W]: what the model fills."""
-    layout: Panoptic
-    count: int = 0
-    """How many instances it concerns."""
-    pasted: np.ndarray | None = None
-    """Bool [H, W]: where `photo` has been changed already."""
-    kind: str = "panoptic"
-    """The best form of the guide, or "none". The model draws boundaries sharply, so guessed ones are left out."""
-    solid: np.ndarray | None = None
-    """Bool [H, W]: the things that the model draws, which are opaque whatever surrounds them."""
-
-    @property
-    def guide(self) -> Guide | None:
-        """The layout as the model is given it."""
-        return None if self.kind == "none" else self.layout.guide(layout_kind(self.editor.model, self.kind))
-
-    @property
-    def region(self) -> np.ndarray:
-        """Bool [H, W]. No pixel outside it changes."""
-        return self.hole if self.pasted is None else self.hole | self.pasted
-
-    def fill(self, seed: int = 0) -> Any:
-        """The edited photo, of the kind that was given. Another seed gives another variant under the same layout."""
-        return self.restore(self.editor.model.fill_photo(self.photo, self.hole, self.guide, seed, self.solid)[0])
-
-    def save_layout(self, path: str | os.PathLike[str], overwrite: bool = False) -> None:
-        """Write the layout as a COCO panoptic PNG with its JSON beside it, which `read_guide` opens."""
-        write_layout(self.layout, path, overwrite)
 
 
 @dataclass(frozen=True, eq=False)
 class Scene:
-    """A photo and its layout, from `Editor.open`. Edits leave it as it is.
+    """Holds an image and its layout, from `Editor.open`. Edits leave it as it is.
 
     An edit takes any number of choices: a class name, an instance or its number, a point (x, y) or a mask. `grow` is
-    the margin in pixels around what is chosen; by default it follows the photo's size.
+    the margin in pixels around what is chosen; by default it follows the image's size.
     """
 
-    editor: Editor
+    editor: Models
     photo: Photo
     restore: Callable[[Photo], Any]
     layout: Panoptic
@@ -94,7 +46,7 @@ class Scene:
         return list_instances(self.layout)
 
     def draw(self) -> Image.Image:
-        """The photo with its instances outlined and numbered."""
+        """Draw the image with its instances outlined and numbered."""
         return draw(rgb(self.photo), self.layout, self.instances)
 
     def remove(self, *choices: Choice, grow: int | None = None, method: str | None = None) -> Edit:
@@ -145,7 +97,7 @@ class Scene:
             raise InputError("this move changes nothing; give a shift or a scale")
         layout, chosen = choose(self.layout, self.instances, choices)
         old = layout.mask(chosen)
-        warp = _Warp(old, by, scale)
+        warp = Warp(old, by, scale)
         moved = warp.labels(layout.ids * old)
         if not (new := moved > 0).any():
             raise InputError("this move leaves nothing of the instance in the photo; use remove for that")
@@ -184,10 +136,10 @@ class Scene:
         hole = self._grown(boxed | layout.mask(persons + chosen), grow, SEAM)
         return replace(self._edit(hole, layout, count), photo=_erased(self.photo, hole))
 
-    def _grown(self, mask: np.ndarray, grow: int | None, share: float) -> np.ndarray:
+    def _grown(self, mask: np.ndarray, grow: int | None, fraction: float) -> np.ndarray:
         if grow is not None and grow < 0:
-            raise InputError(f"grow is a margin in pixels, and cannot be {grow}")
-        return grow_hole(mask, margin_of(mask, share) if grow is None else grow)
+            raise InputError(f"`grow` is a margin in pixels, and cannot be {grow}")
+        return grow_hole(mask, margin_of(mask, fraction) if grow is None else grow)
 
     def _behind(self, layout: Panoptic, hole: np.ndarray, chosen: list[int], method: str) -> Panoptic:
         _check_rest(hole)
@@ -200,34 +152,9 @@ class Scene:
         return Edit(self.editor, self.photo, self.restore, hole, layout, count)
 
 
-def margin_of(plane: np.ndarray, share: float) -> int:
-    """`MARGIN` or `SEAM` in pixels, for a photo of the size of the [H, W] `plane`."""
-    return max(round(share * math.sqrt(plane.size)), 2)
-
-
-def layout_kind(model: Inpainter, best: str = "semantic") -> str:
-    """The form of a layout that the model was trained for; `best`, if it takes both."""
-    trained = model.runtime.config.guides
-    if not (kinds := [kind for kind in ("panoptic", "semantic") if kind in trained]):
-        raise InputError(f"this model was not trained for panoptic or semantic guides; it takes: {', '.join(trained)}")
-    return best if best in kinds else kinds[0]
-
-
-def rgb(photo: Photo) -> np.ndarray:
-    """uint8 [H, W, 3], for the networks that look at a photo."""
-    flat = photo.eight_bit()
-    if flat.mode == "CMYK":
-        return np.array(flat.to_pil().convert("RGB"))
-    return np.ascontiguousarray(flat.colour if flat.mode.startswith("RGB") else flat.colour.repeat(3, 2))
-
-
-def box_mask(boxes: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    """Bool [H, W]: the detector's `boxes`, each with its margin."""
-    mask, margins = np.zeros(shape, bool), BOX_MARGIN * (boxes[:, 2:] - boxes[:, :2])
-    wide = np.hstack([np.floor(boxes[:, :2] - margins), np.ceil(boxes[:, 2:] + margins)]).clip(0).astype(int)
-    for x0, y0, x1, y1 in wide.tolist():
-        mask[y0:y1, x0:x1] = True
-    return mask
+def margin_of(mask: np.ndarray, fraction: float) -> int:
+    """Convert `MARGIN` or `SEAM` to pixels, for an image of the size of the [H, W] `mask`."""
+    return max(round(fraction * math.sqrt(mask.size)), 2)
 
 
 def _visible(photo: Photo) -> np.ndarray | bool:
@@ -240,31 +167,8 @@ def _check_rest(hole: np.ndarray) -> None:
 
 
 def _erased(photo: Photo, hole: np.ndarray) -> Photo:
-    """Without what `hole` held, its alpha included, and without the metadata that may tell who, where or when."""
+    """Erase what `hole` holds, its alpha included, and the metadata that may tell who, where or when."""
     blank = replace(photo, pixels=np.where(hole[..., None], photo.pixels.dtype.type(0), photo.pixels))
     if blank.alpha is not None:
         blank.alpha[:] = spread(blank.alpha, ~hole, hole)
     return replace(blank, info={key: photo.info[key] for key in (*COLOUR_KEYS, "dpi") if key in photo.info})
-
-
-class _Warp:
-    """A shift, and a scaling about the centre of the box around `mask`."""
-
-    def __init__(self, mask: np.ndarray, by: tuple[float, float], scale: float) -> None:
-        box = bounds(mask)
-        assert box is not None
-        centre = np.array([box.x0 + box.x1 - 1, box.y0 + box.y1 - 1]) / 2
-        self._matrix = np.c_[scale * np.eye(2), (1 - scale) * centre + np.round(np.array(by, float))]
-        self._size, self._scale = mask.shape[::-1], scale
-
-    def labels(self, ids: np.ndarray) -> np.ndarray:
-        return cv2.warpAffine(ids.astype(np.float32), self._matrix, self._size, flags=cv2.INTER_NEAREST).astype(
-            np.int32
-        )
-
-    def pixels(self, pixels: np.ndarray) -> np.ndarray:
-        source = pixels.astype(np.float32) if pixels.dtype == np.float16 else pixels
-        if self._scale < 1:  # or fine detail would alias
-            source = cv2.GaussianBlur(source, (0, 0), 0.4 * math.sqrt(self._scale**-2 - 1))
-        moved = cv2.warpAffine(source, self._matrix, self._size, borderMode=cv2.BORDER_REPLICATE)
-        return moved.reshape(pixels.shape).astype(pixels.dtype, copy=False)

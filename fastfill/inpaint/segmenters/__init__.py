@@ -1,4 +1,4 @@
-"""What finds a photo's layout: the one interface, and the choice between its implementations."""
+"""Segmenters, which find an image's layout: their interface, and the choice between its implementations."""
 
 import os
 from pathlib import Path
@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from fastfill.errors import InputError
-from fastfill.inpaint import MODEL_FILE
+from fastfill.inpaint.loading import MODEL_FILE
 from fastfill.inpaint.segmenters.dino_head import KernelSegmenter
 from fastfill.inpaint.segmenters.hub import HubSegmenter
 from fastfill.io.panoptic import Panoptic
@@ -22,7 +22,7 @@ __all__ = ["Segmenter", "load_segmenter", "locate"]
 
 class Segmenter(Protocol):
     def segment(self, pixels: np.ndarray, hole: np.ndarray | None = None) -> Panoptic:
-        """The layout of uint8 [H, W, 3] RGB pixels. Any thread may call this.
+        """Return the layout of uint8 [H, W, 3] RGB pixels. Any thread may call this.
 
         Where bool [H, W] `hole` is true the pixels do not count, and the layout is predicted from around them.
         """
@@ -45,7 +45,7 @@ def load_segmenter(
 
 
 def locate(name: str | os.PathLike[str] | None) -> Path | str:
-    """The file of one of our heads, the folder of a Hugging Face model, or such a model's id."""
+    """Return the file of one of fastfill's heads, the folder of a Hugging Face model, or such a model's id."""
     path = BUNDLED_SEGMENTER if name is None else Path(name).expanduser()
     if path.is_dir():
         return path if (path / "config.json").is_file() else path / MODEL_FILE

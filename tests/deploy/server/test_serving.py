@@ -32,7 +32,7 @@ from serve_helpers import (
 
 from fastfill.deploy.server.limits import Limits
 from fastfill.errors import InputError
-from fastfill.inpaint import Inpainter, editor
+from fastfill.inpaint import Inpainter
 
 
 @pytest.fixture(scope="module")
@@ -128,7 +128,7 @@ def test_fills_go_on_while_the_segmenter_opens_or_fails_to(monkeypatch):
         assert go_on.wait(30)
         raise InputError("the hub does not answer")
 
-    monkeypatch.setattr(editor, "load_segmenter", load_segmenter)
+    monkeypatch.setattr("fastfill.inpaint.editor.models.load_segmenter", load_segmenter)
     with serving(segmenter="lazy") as client, ThreadPoolExecutor(1) as other:
         assert fill(client).status_code == 200 and not started.is_set()
         layout = other.submit(post, client, "/layout", image=PHOTO)
