@@ -19,7 +19,8 @@ import torch
 
 import fastfill
 from fastfill.cli.pasting import CPU_SCENES
-from fastfill.data.datasets import Dataset, read_pixels
+from fastfill.data.datasets import Dataset
+from fastfill.data.decoding import read_pixels
 from fastfill.paste import PasteConfig, PasteDataset
 from fastfill.paste.blends import Patch, gap_of
 from fastfill.paste.output import Output

@@ -24,7 +24,7 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 from safetensors.torch import load_file, save_file
 
-from fastfill.data.datasets import read_pixels
+from fastfill.data.decoding import read_pixels
 from fastfill.io.files import atomic
 from fastfill.paste import PasteConfig, PasteDataset
 from fastfill.paste.config import BLENDS

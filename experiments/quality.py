@@ -29,7 +29,8 @@ import cv2
 import numpy as np
 
 import fastfill
-from fastfill.data.datasets import Dataset, read_pixels
+from fastfill.data.datasets import Dataset
+from fastfill.data.decoding import read_pixels
 from fastfill.io.guides import KINDS
 from fastfill.metrics import HoleScores
 from fastfill.metrics.cases import Case, Cases, Tool, filler

@@ -18,7 +18,8 @@ import cv2
 import numpy as np
 import torch
 
-from fastfill.data.datasets import Dataset, read_pixels
+from fastfill.data.datasets import Dataset
+from fastfill.data.decoding import read_pixels
 from fastfill.data.plan import stream
 from fastfill.data.random_masks import Masks
 from fastfill.inpaint.editor.instances import draw, list_instances

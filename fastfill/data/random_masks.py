@@ -10,9 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastfill.data import strokes
-from fastfill.data.datasets import UNREADABLE, Dataset
+from fastfill.data.datasets import Dataset
 from fastfill.data.plan import stream, uniforms
 from fastfill.io.guides import nearest
+from fastfill.io.images import DECODER_ERRORS
 
 Streams = Sequence[np.random.Generator]
 
@@ -153,7 +154,7 @@ def silhouettes(dataset: Dataset, photos: int = 512, least: int = 256) -> np.nda
     for index in [index for index in sample if dataset.labelled(index)][:photos]:
         try:
             layout = dataset.layout(index)
-        except UNREADABLE:
+        except DECODER_ERRORS:
             continue  # the file is named when its photo comes up
         assert layout is not None
         segments = nearest(layout.ids, 2 * SILHOUETTE, 2 * SILHOUETTE)

@@ -14,11 +14,12 @@ import torch.nn.functional as F
 from PIL import ExifTags, Image
 from torch import Tensor
 
-from fastfill.data.datasets import UNREADABLE, Dataset, read_reduced
+from fastfill.data.datasets import Dataset
+from fastfill.data.decoding import read_reduced
 from fastfill.data.plan import Crop, DataConfig, candidates, choose, stream, uniforms
 from fastfill.errors import InputError
 from fastfill.io.guides import nearest
-from fastfill.io.images import check_size
+from fastfill.io.images import DECODER_ERRORS, check_size
 from fastfill.io.masks import read_hole
 from fastfill.io.panoptic import Panoptic
 
@@ -76,9 +77,9 @@ class Reader:
         if isinstance(photo, bytes):
             samples.jpegs[slot] = (photo, crop.times(factor))
         else:
-            samples.photos[slot] = cut_photo(photo, crop, size)
+            samples.photos[slot] = crop_image(photo, crop, size)
         if layout:
-            segments = cut_labels(layout.ids, crop.times(factor), size)
+            segments = crop_labels(layout.ids, crop.times(factor), size)
             samples.segments.numpy()[slot] = segments
             samples.classes.numpy()[slot] = layout.classes.take(segments)
             samples.labelled[slot] = True
@@ -110,20 +111,20 @@ class Reader:
             if path not in self._unreadable:
                 try:
                     return read(index)
-                except UNREADABLE as error:
+                except DECODER_ERRORS as error:
                     self._unreadable[path] = str(error).removeprefix(f"{path}: ")
             samples.skipped[str(path)] = self._unreadable[path]
         raise InputError(f"found no readable file among {len(samples.skipped)}; {path}: {self._unreadable[path]}")
 
 
-def cut_photo(pixels: np.ndarray, crop: Crop, size: int) -> np.ndarray:
+def crop_image(pixels: np.ndarray, crop: Crop, size: int) -> np.ndarray:
     """uint8 [size, size, 3], resized with an antialiasing cubic filter."""
     square = torch.from_numpy(np.ascontiguousarray(crop.of(pixels)))[None].permute(0, 3, 1, 2)
     square = F.interpolate(square, size, mode="bicubic", antialias=True)
     return (square.flip(3) if crop.flip else square)[0].permute(1, 2, 0).numpy()
 
 
-def cut_labels(labels: np.ndarray, crop: Crop, size: int) -> np.ndarray:
+def crop_labels(labels: np.ndarray, crop: Crop, size: int) -> np.ndarray:
     square = nearest(crop.of(labels), size, size)
     return square[:, ::-1] if crop.flip else square
 
@@ -139,7 +140,7 @@ def _plain_jpeg_shape(data: bytes) -> tuple[int, int] | None:
     """(H, W) of a whole, upright, grey or RGB JPEG. Decoders disagree on other files, so those stay with Pillow."""
     if not (data.startswith(b"\xff\xd8") and data.endswith(b"\xff\xd9")):
         return None
-    with suppress(*UNREADABLE, Image.DecompressionBombError), Image.open(io.BytesIO(data)) as image:
+    with suppress(*DECODER_ERRORS, Image.DecompressionBombError), Image.open(io.BytesIO(data)) as image:
         check_size(*image.size)
         plain = image.mode in ("RGB", "L") and image.getexif().get(ExifTags.Base.Orientation, 1) == 1
         return (image.height, image.width) if plain else None

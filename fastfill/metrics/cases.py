@@ -11,14 +11,16 @@ import numpy as np
 import torch
 from PIL import Image
 
-from fastfill.data.datasets import UNREADABLE, Dataset, read_pixels
+from fastfill.data.datasets import Dataset
+from fastfill.data.decoding import read_pixels
 from fastfill.data.edges import canny
 from fastfill.data.plan import Crop, stream
 from fastfill.data.random_masks import Masks
-from fastfill.data.samples import cut_labels, cut_photo
+from fastfill.data.samples import crop_image, crop_labels
 from fastfill.errors import InputError
 from fastfill.inpaint import Inpainter
 from fastfill.io.guides import PLANES, Guide
+from fastfill.io.images import DECODER_ERRORS
 from fastfill.io.ledger import Outputs
 from fastfill.metrics.config import MASKS
 from fastfill.progress import Reporter
@@ -88,14 +90,14 @@ class Cases:
         return self.divided(Ranks(), Reporter(None), "")
 
     def divided(self, ranks: Ranks, reporter: Reporter, task: str) -> Iterator[list[Case]]:
-        """Yield the cases of this rank's images. Afterwards `dataset.skipped` lists the unreadable ones of all ranks."""
+        """Yield the cases of this rank's images. Afterwards `dataset.skipped` has every rank's unreadable ones."""
         draw = Masks(self.dataset, self.size, torch.device("cpu"))
         no_things, skipped = torch.zeros(1, self.size, self.size, dtype=torch.int16), []
         indices = ranks.split(self._indices)
         for index in reporter.track(task, indices, len(indices)):
             try:
                 photo, guide = self._read(index)
-            except UNREADABLE as error:
+            except DECODER_ERRORS as error:
                 skipped.append((index, path := str(self.dataset.path(index)), str(error)))
                 self.dataset.skip(path, str(error))
                 continue
@@ -114,9 +116,9 @@ class Cases:
     def _read(self, index: int) -> tuple[np.ndarray, Guide | None]:
         pixels = read_pixels(self.dataset.path(index))
         crop = Crop.centre(*pixels.shape[:2])
-        photo = cut_photo(pixels, crop, self.size)
+        photo = crop_image(pixels, crop, self.size)
         if self._needs_labels and (layout := self.dataset.layout(index, pixels.shape[:2])):
-            segments, planes = cut_labels(layout.ids, crop, self.size), PLANES[self.guide]
+            segments, planes = crop_labels(layout.ids, crop, self.size), PLANES[self.guide]
             return photo, Guide(layout.classes[segments] if 0 in planes else None, segments if 1 in planes else None)
         return photo, Guide(edges=canny(torch.from_numpy(photo)[None])[0].numpy()) if self.guide == "edge" else None
 
@@ -163,7 +165,7 @@ class SavedFills:
         path = self._paths[case.name]
         try:
             fill = read_pixels(path)
-        except UNREADABLE as error:  # skipping it would score this tool on other images than its rivals
+        except DECODER_ERRORS as error:  # skipping it would score this tool on other images than its rivals
             raise InputError(f"cannot read the fill {path}: {error}") from error
         if fill.shape != case.photo.shape:
             raise InputError(f"{path} is {fill.shape[1]}x{fill.shape[0]}; its photo was {len(case.photo)} px square")

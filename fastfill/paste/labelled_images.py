@@ -12,18 +12,17 @@ from typing import Any, NamedTuple
 import numpy as np
 from pycocotools import mask as coder
 
-from fastfill.data.datasets import (
+from fastfill.data.datasets import coco, yolo
+from fastfill.data.datasets.discovery import (
     ANNOTATIONS,
     FOREIGN,
     SUFFIXES,
-    Packed,
-    coco,
     first_named,
     photo_folder,
     probed,
     walk_files,
-    yolo,
 )
+from fastfill.data.datasets.source import Packed
 from fastfill.errors import InputError
 from fastfill.io.ledger import digest_of
 from fastfill.io.mask_names import MaskNames

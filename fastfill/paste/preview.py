@@ -7,7 +7,7 @@ import cv2
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from fastfill.data.datasets import read_pixels
+from fastfill.data.decoding import read_pixels
 from fastfill.paste.journal import Record
 from fastfill.paste.labelled_images import decode
 from fastfill.paste.sources import resized

@@ -10,10 +10,10 @@ from typing import Generic, TypeVar
 import cv2
 import numpy as np
 
-from fastfill.data.datasets import UNREADABLE, read_reduced
+from fastfill.data.decoding import read_reduced
 from fastfill.errors import InputError
 from fastfill.io.boxes import Box, bounds
-from fastfill.io.images import read_photo
+from fastfill.io.images import DECODER_ERRORS, read_photo
 from fastfill.paste.config import LONGEST_SIDE, PasteConfig
 from fastfill.paste.labelled_images import Label, LabelledImages
 
@@ -128,7 +128,7 @@ class Cutouts(_Source[Cutout]):
         label, config = self.images.labels(image)[number], self.config
         try:
             pixels, mask = self._masked(image, label)
-        except UNREADABLE as error:
+        except DECODER_ERRORS as error:
             return _error_line(self.images.path(image), error)
         if (box := bounds(mask)) is None:
             return f"{self.images.path(image)}: its mask is empty" if label.kind in ("file", "alpha") else ""
@@ -185,7 +185,7 @@ class Backgrounds(_Source[Background]):
                 if box := bounds(mask := cover > cover.max() // 2):
                     boxed = label.kind == "box"
                     instances.append(Instance(label.category, box, mask[box.slices].copy(), label.crowd, False, boxed))
-        except UNREADABLE as error:
+        except DECODER_ERRORS as error:
             return _error_line(path, error)
         return Background(pixels, instances)
 

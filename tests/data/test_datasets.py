@@ -9,7 +9,8 @@ from PIL import Image
 from pycocotools import mask as coder
 from sample_datasets import class_map, scene, textured, write_panoptic, write_photos
 
-from fastfill.data.datasets import Dataset, read_pixels
+from fastfill.data.datasets import Dataset
+from fastfill.data.decoding import read_pixels
 from fastfill.errors import InputError
 from fastfill.io.categories import class_named
 

@@ -8,7 +8,8 @@ from PIL import Image, ImageOps
 from sample_datasets import SEGMENTS, class_map, scene
 from segmenter_helpers import save_segmenter
 
-from fastfill.data.datasets import Dataset, read_pixels
+from fastfill.data.datasets import Dataset
+from fastfill.data.decoding import read_pixels
 from fastfill.inpaint import annotation
 from fastfill.inpaint.segmenters.segmentation import numbered
 

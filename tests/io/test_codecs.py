@@ -15,7 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageOps, JpegImagePlugin
 
-from fastfill.data.datasets import read_pixels, read_reduced
+from fastfill.data.decoding import read_pixels, read_reduced
 from fastfill.errors import InputError
 from fastfill.io.encoding import encode
 from fastfill.io.images import decode_photo

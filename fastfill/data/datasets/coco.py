@@ -1,4 +1,4 @@
-"""COCO panoptic and instance annotations: one small record per photo, decoded into a layout when it is needed."""
+"""COCO panoptic and instance annotations: one small record per image, decoded into a layout when it is needed."""
 
 import json
 from collections import Counter, defaultdict
@@ -24,7 +24,7 @@ class _Image(NamedTuple):
 
 
 class Annotations:
-    """Reads one COCO JSON file. `records()` then gives each photo's name and labels, once.
+    """Reads one COCO JSON file. `records()` then gives each image's name and labels, once.
 
     With `boxes`, an annotation that has no mask is kept too, with {"box": [x, y, width, height]} as its shape.
     One that is marked "box_only", as `paste` writes them, has no mask, whatever its "segmentation".
@@ -69,7 +69,7 @@ class Annotations:
         return None
 
     def records(self) -> Iterator[tuple[str, bytes]]:
-        """(file name, JSON of [height, width, labels]), by name."""
+        """Yield each file name, in order, with the JSON of [height, width, labels]."""
         for name, key, height, width in self._images:
             yield name, b"[%d,%d,[%b]]" % (height, width, b",".join(self._labels.pop(key, ())))
 
@@ -84,12 +84,12 @@ def _is_void(shape: Any) -> bool:
 
 
 def _key(value: Any) -> str:
-    """One spelling for an id, which tools write as 7, 7.0 or "7"."""
+    """Return one spelling for an id, which tools write as 7, 7.0 or "7"."""
     return str(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
 def _category(entry: dict[str, Any]) -> tuple[int, bool]:
-    """(class, is a thing). Names decide, since most datasets number their categories afresh."""
+    """Return the class, and whether it is a thing. Names decide, since most datasets number their categories afresh."""
     index = class_named(str(entry["name"])) if "name" in entry else CLASS_OF_ID.get(int(entry["id"]), 0)
     return index, bool(int(entry.get("isthing", index <= THINGS)))
 
@@ -97,8 +97,8 @@ def _category(entry: dict[str, Any]) -> tuple[int, bool]:
 Categories = dict[str, tuple[int, bool]]
 
 
-def _number(entries: list[list[Any]], categories: Categories) -> tuple[np.ndarray, np.ndarray]:
-    """The `Panoptic` segment of each (_, category, iscrowd) entry, and the `Panoptic.classes` table."""
+def _segment_table(entries: list[list[Any]], categories: Categories) -> tuple[np.ndarray, np.ndarray]:
+    """Return the `Panoptic` id of each (_, category, iscrowd) entry, and the `Panoptic.classes` table."""
     segments = np.zeros(len(entries), np.int8 if len(entries) < 128 else np.int16)
     classes = np.zeros(len(entries) + 1, np.uint8)
     things = stuff = 0
@@ -112,8 +112,9 @@ def _number(entries: list[list[Any]], categories: Categories) -> tuple[np.ndarra
 
 
 def panoptic_layout(labels: list[Any], categories: Categories, folder: Path) -> Panoptic:
+    """Decode a panoptic record, whose PNG is in `folder`."""
     name, entries = labels[0]
-    numbers, classes = _number(entries, categories)
+    numbers, classes = _segment_table(entries, categories)
     listed = {int(entry[0]): number for entry, number in zip(entries, numbers, strict=True)}
     ids = segment_ids(folder / name.replace("\\", "/"), set(listed))
     flat = ids.ravel()
@@ -127,7 +128,7 @@ def panoptic_layout(labels: list[Any], categories: Categories, folder: Path) -> 
 
 
 def segment_ids(path: Path, listed: set[int]) -> np.ndarray:
-    """R + 256 G + 65536 B, or the stored value of a grey or palette PNG if that is what the JSON lists."""
+    """Read [H, W] ids: R + 256 G + 65536 B, or the stored values of a grey or palette PNG if the JSON lists those."""
     with Image.open(path) as image:
         check_size(*image.size)
         if len(image.getbands()) == 1:
@@ -139,7 +140,7 @@ def segment_ids(path: Path, listed: set[int]) -> np.ndarray:
 
 
 def _polygons(shape: list[Any], side: int) -> list[list[float]]:
-    """Flat lists of x, y, x, y, ..., from one polygon or several, each flat or as [x, y] pairs."""
+    """Return flat lists of x, y, x, y, ..., from one polygon or several, each flat or as [x, y] pairs."""
     single = not isinstance(shape[0], list) or all(np.shape(part) == (2,) for part in shape)
     parts = [np.array(part, float).ravel() for part in ([shape] if single else shape)]
     parts = [part for part in parts if len(part) >= 6]
@@ -151,7 +152,7 @@ def _polygons(shape: list[Any], side: int) -> list[list[float]]:
 
 
 def run_lengths(shape: Any, height: int, width: int) -> dict[str, Any] | None:
-    """Polygons or either kind of run-length mask as pycocotools' compressed kind; None if no polygon has an area."""
+    """Convert polygons or a run-length mask to pycocotools' compressed RLE. Return None if no polygon has an area."""
     if not isinstance(shape, dict):
         polygons = _polygons(shape, max(height, width))
         return coder.merge(coder.frPyObjects(polygons, height, width)) if polygons else None
@@ -166,8 +167,8 @@ def run_lengths(shape: Any, height: int, width: int) -> dict[str, Any] | None:
 
 
 def instance_layout(labels: list[Any], categories: Categories, height: int, width: int) -> Panoptic:
-    """Paint polygons and run-length masks of a height x width picture, smaller ones on top."""
-    numbers, classes = _number(labels, categories)
+    """Paint polygons and run-length masks of a height x width image, smaller ones on top."""
+    numbers, classes = _segment_table(labels, categories)
     pairs = zip(labels, numbers, strict=True)
     masks = [(mask, number) for (shape, _, _), number in pairs if (mask := run_lengths(shape, height, width))]
     segments = np.zeros((height, width), numbers.dtype, order="F")

@@ -9,7 +9,7 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from fastfill.data.datasets import SUFFIXES
+from fastfill.data.datasets.discovery import SUFFIXES
 from fastfill.errors import InputError
 from fastfill.io.images import read_photo
 from fastfill.io.mask_names import MaskNames
