@@ -10,7 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from fastfill import ops
 from fastfill.models.config import GENERATORS
 from fastfill.models.generator import Generator
-from fastfill.runtime.cuda_graphs import GraphedGenerator
+from fastfill.runtime.graphed_generator import GraphedGenerator
 
 REHEARSAL = bool(os.environ.get("FASTFILL_REHEARSAL"))
 DEVICE, DTYPE, BATCH, CALLS = ("cpu", torch.float32, 1, 1) if REHEARSAL else ("cuda", torch.float16, 16, 10)

@@ -24,7 +24,7 @@ from fastfill.train.cluster import Cluster, join_cluster
 from fastfill.train.config import PRESETS, TrainConfig
 from fastfill.train.gan.step import AdversarialTrainer
 from fastfill.train.process_settings import training_settings
-from fastfill.train.replay import REHEARSALS
+from fastfill.train.graphed_step import WARMUP_STEPS
 from fastfill.train.settings import configure
 
 
@@ -130,7 +130,7 @@ def main() -> None:
     ):
         # The last step has R1, and both kinds of step are warm by then.
         replayed = cluster.device.type == "cuda" and cluster.ranks.world == 1
-        every, warm_up = (2, 2 * REHEARSALS + 3 + args.steps % 2) if replayed else (args.steps, 1)
+        every, warm_up = (2, 2 * WARMUP_STEPS + 3 + args.steps % 2) if replayed else (args.steps, 1)
         config = settings(args, Path(scratch), every)
         runs = [Run(backend, config, cluster, dataset) for backend in args.backends]
         for _ in range(warm_up + args.steps):

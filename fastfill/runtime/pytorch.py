@@ -11,7 +11,7 @@ from fastfill.models.file import save_model
 from fastfill.models.generator import Generator
 from fastfill.processes import Lock
 from fastfill.runtime.cpu_replay import Taped
-from fastfill.runtime.cuda_graphs import GraphedGenerator
+from fastfill.runtime.graphed_generator import GraphedGenerator
 from fastfill.runtime.devices import choose_device, forked_after_cuda
 
 _BOX_GRID = 32  # holes that are about alike get the same box, and so share a tape

@@ -12,7 +12,7 @@ from gpu_oracle import assert_close, needs_gpu, randoms
 from fastfill import ops
 from fastfill.models.config import GeneratorConfig
 from fastfill.models.generator import Generator
-from fastfill.runtime import cuda_graphs as graphs
+from fastfill.runtime import graphed_generator as graphs
 from fastfill.runtime.pytorch import TorchRuntime
 
 CONFIG = GeneratorConfig(16, (8, 12), (4, 4), code=8, latent=4, mapping_layers=1, embedding=3, patch=2, prefill=True)
@@ -86,8 +86,8 @@ def test_a_model_that_overflows_fp16_runs_in_fp32(graphed, generator):
 
 
 def test_graphs_are_for_sizes_that_return_and_stay_few(graphed, generator, monkeypatch):
-    monkeypatch.setattr(graphs, "MOST_GRAPHS", 2)
-    monkeypatch.setattr(graphs, "MOST_SIZES", 4)
+    monkeypatch.setattr(graphs, "MAX_GRAPHS", 2)
+    monkeypatch.setattr(graphs, "MAX_SIZES", 4)
     counts = []
     for seed, width in enumerate([8, 8, 9, 8, 9, 10, 10, 9, 8, 11, 12, 12]):
         inputs = photo(8, width, seed, guided=width % 2)

@@ -200,7 +200,7 @@ def test_a_replayed_step_is_the_step(start, paper, preset):
     curves = []
     for replay in (False, True):
         trainer, data = start(settings, device="cuda", precision="fp32", **changes)
-        trainer.replay.enabled = replay
+        trainer.graphed_step.enabled = replay
         curves.append(curve(trainer, data, 10))
         assert ("replay" in trainer.clock.read()) == replay
     for found, row in zip(*curves, strict=True):

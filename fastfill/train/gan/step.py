@@ -14,7 +14,7 @@ from fastfill.models.generator import Generator
 from fastfill.train.cluster import Cluster, ddp_sync
 from fastfill.train.config import PAPER_DISCRIMINATORS, TrainConfig
 from fastfill.train.gan.losses import LEVELS, Backbones, Losses, build_discriminator
-from fastfill.train.replay import Replay
+from fastfill.train.graphed_step import GraphedStep
 from fastfill.train.trainer import Trainer
 
 Draws = tuple[Tensor, ...]  # latents and noise
@@ -49,7 +49,7 @@ class AdversarialTrainer(Trainer):
         self._spectral = [m for m in self.discriminators.modules() if isinstance(m, SpectralConv)]
         self._adversity = torch.zeros((), device=cluster.device)
         self._shift = torch.zeros(2, dtype=torch.long, device=cluster.device)
-        self.replay = Replay(cluster, self.optimizers.values())
+        self.graphed_step = GraphedStep(cluster, self.optimizers.values())
 
     def laziness(self, name: str) -> float:
         every = self.config.loss.r1_every
@@ -65,7 +65,7 @@ class AdversarialTrainer(Trainer):
             first = self.images + (turn * cluster.ranks.world + cluster.ranks.rank) * self.micro_batch
             inputs.append((batch, draw(self.generator, batch, config.seed, range(first, first + self.micro_batch))))
         r1 = bool(self.penalised) and self.images // config.batch % config.loss.r1_every == 0
-        if self.replay(r1, partial(self._learn, r1), inputs):
+        if self.graphed_step(r1, partial(self._learn, r1), inputs):
             self.clock.lap("replay")
 
     def _learn(self, r1: bool, inputs: Sequence[tuple[Batch, Draws]]) -> None:
