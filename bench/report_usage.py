@@ -136,7 +136,7 @@ def python(job: str, inputs: Inputs, rounds: int) -> Row:
 
 
 def command_line(job: str, inputs: Inputs, rounds: int) -> Row:
-    """A new process each time. `import torch` takes its turns beside fill."""
+    """A new process each time. `import torch` is timed in alternation with fill."""
     peaks, outputs = {}, (inputs.root / f"{job}-{number}" for number in itertools.count())
 
     def run(size: str) -> None:
@@ -194,7 +194,7 @@ def _runtime() -> Any:
 
 
 def network_alone(masks: list[Path]) -> list[list[float]]:
-    """The seconds of each pass that each mask takes, on random pixels under the pass's part of the hole."""
+    """Time each crop that each mask takes, on random pixels under the crop's part of the hole."""
     import torch
 
     from fastfill.inpaint.crops import choose_crops
@@ -203,13 +203,13 @@ def network_alone(masks: list[Path]) -> list[list[float]]:
     for path in masks:
         times.append([])
         todo = np.asarray(Image.open(path)) > 0
-        for step in choose_crops(todo, runtime.config.size, runtime.config.multiple):
-            image, noise = (torch.rand(1, channels, *step.shape) for channels in (3, 2))
-            hole = torch.from_numpy(todo[step.window.slices]).float()[None, None]
-            todo[step.core.slices] = False
+        for crop in choose_crops(todo, runtime.config.size, runtime.config.multiple):
+            image, noise = (torch.rand(1, channels, *crop.shape) for channels in (3, 2))
+            hole = torch.from_numpy(todo[crop.window.slices]).float()[None, None]
+            todo[crop.core.slices] = False
             inputs = (
                 image,
-                torch.nn.functional.adaptive_max_pool2d(hole, step.shape),
+                torch.nn.functional.adaptive_max_pool2d(hole, crop.shape),
                 None,
                 torch.randn(1, runtime.config.latent),
                 noise,
@@ -221,7 +221,7 @@ def network_alone(masks: list[Path]) -> list[list[float]]:
 
 
 def folder(log: Log) -> None:
-    """Half of the network's passes run before the command and half after it, against the machine's drift."""
+    """Half of the network's crops run before the command and half after it, against the machine's drift."""
     many = 10 if log.args.tiny else 200
 
     def measure() -> Row:
@@ -231,20 +231,20 @@ def folder(log: Log) -> None:
             roots = [Path(scratch, str(count)) for count in counts]
             for root, count in zip(roots, counts, strict=True):
                 write_folder(root, sources(log.args), count)
-            masks, passes = sorted(roots[1].glob("masks/*")), [[0.0]] * many
+            masks, crops = sorted(roots[1].glob("masks/*")), [[0.0]] * many
             worker.submit(network_alone, masks[:2]).result()
-            passes[::2] = worker.submit(network_alone, masks[::2]).result()
+            crops[::2] = worker.submit(network_alone, masks[::2]).result()
             for root in roots:
                 line = ["-m", "fastfill", "fill", root / "photos", root / "masks", "-o", root / "out", "--device=cpu"]
                 start = time.perf_counter()
                 peaks.append(launch(line) * 1024 / 1e6)
                 seconds.append(time.perf_counter() - start)
-            passes[1::2] = worker.submit(network_alone, masks[1::2]).result()
+            crops[1::2] = worker.submit(network_alone, masks[1::2]).result()
         return {
             "photos": counts,
-            "passes": [sum(map(len, passes[:count])) for count in counts],
+            "passes": [sum(map(len, crops[:count])) for count in counts],
             "command_seconds": seconds,
-            "network_seconds": [sum(map(sum, passes[:count])) for count in counts],
+            "network_seconds": [sum(map(sum, crops[:count])) for count in counts],
             "peak_mb": peaks,
             "source": f"the photos of {log.args.data.name}" if log.args.data else "the example",
         }

@@ -1,4 +1,4 @@
-"""The share of labelled persons that `anonymize` misses, by detector, picture size and threshold.
+"""The fraction of labelled persons that `anonymize` misses, by detector, image size and threshold.
 
     python experiments/anonymize.py coco/val --cache runs/boxes
 
@@ -70,7 +70,7 @@ def main() -> None:
         return rows
 
     dataset, editor = Dataset.open(args.dataset), fastfill.Editor(segmenter=args.segmenter)
-    (shares, alarms, areas, errors), sizes = (defaultdict(list) for _ in range(4)), []
+    (fractions, alarms, areas, errors), sizes = (defaultdict(list) for _ in range(4)), []
     for index in [index for index in range(len(dataset)) if dataset.labelled(index)][: args.limit]:
         pixels, truth = read_pixels(dataset.path(index)), dataset.layout(index)
         persons = [
@@ -85,7 +85,7 @@ def main() -> None:
             for name, each in (("DETR", blind), ("both", scene)):
                 regions |= {f"{name} | {side} | {least}": outcome(each, rows, least) for least in args.thresholds}
         for name, (marked, count) in regions.items():
-            shares[name] += [marked[person].mean() for person in persons]
+            fractions[name] += [marked[person].mean() for person in persons]
             if persons:
                 areas[name].append(marked.mean())
                 errors[name].append(np.nan if count is None else count - len(persons))
@@ -99,7 +99,7 @@ def main() -> None:
         "| Finder | Side | Threshold | Missed | Missed, not small | False alarms | Regenerated | Count right | Full |"
     )
     print("|---" * 9 + "|")
-    for name, covered in shares.items():
+    for name, covered in fractions.items():
         missed, error = np.array(covered) < COVERED, np.array(errors[name])
         figures = map(np.mean, (missed, missed[large], alarms[name], areas[name], error == 0, np.isnan(error)))
         print(f"| {name} | " + " | ".join(f"{figure:.1%}" for figure in figures) + " |")

@@ -3,7 +3,7 @@
     python experiments/segmenters.py DATA [--segmenter NAME] [--overlays FOLDER]
     python experiments/segmenters.py --time [--segmenter NAME]
 
-DATA holds coco/ and ade20k/ in the COCO panoptic layout. The majority class is the commonest one in the photos that are
+DATA holds coco/ and ade20k/ in the COCO panoptic format. The majority class is the commonest one in the photos that are
 scored, given to every pixel. In the last row the segmenter sees each photo with a hole, and only the hole is scored.
 """
 

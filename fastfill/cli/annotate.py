@@ -1,13 +1,12 @@
 """fastfill annotate"""
 
-from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
 from typer import Option
 
-from fastfill.cli.console import say
+from fastfill.cli.console import hush_transformers, reporting
 from fastfill.cli.options import Device, Overwrite, Segmenter
 from fastfill.cli.startup import loading
 from fastfill.errors import InputError
@@ -20,7 +19,7 @@ def annotate(
         list[str] | None,
         Option(metavar="CLASS", help='Keep only photos with this class, or with any of "things". Repeat for more.'),
     ] = None,
-    min_share: Annotated[float, Option(min=0, max=1, help="The least share of the photo that it must cover.")] = 0,
+    min_share: Annotated[float, Option(min=0, max=1, help="The least fraction of the photo that it must cover.")] = 0,
     segmenter: Segmenter = None,
     threshold: Annotated[
         float | None, Option(min=0, max=1, help="A thing's least score. [default: the model's]")
@@ -33,42 +32,26 @@ def annotate(
 
     The same command again resumes, labels the photos that are new or changed, and removes those that are gone.
     """
-    from rich.console import Console
-    from rich.progress import track
-
     with loading():
-        from fastfill.cli.console import hush_transformers
+        hush_transformers()
         from fastfill.inpaint import annotation
 
-    hush_transformers()
-    console = Console(stderr=True)
-    summary = annotation.annotate(
-        photos,
-        out,
-        segmenter,
-        keep=keep or (),
-        min_share=min_share,
-        threshold=threshold,
-        overlays=overlays,
-        device=device,
-        overwrite=overwrite,
-        progress=partial(track, description="labelling", console=console, disable=not console.is_terminal),
-    )
-    for path, cause in summary.skipped.items():
-        say(f"error: {path}: {cause}")
-    for path in summary.stale:
-        say(f"{path}: no longer part of the dataset, but it has been changed, so it stays")
+    with reporting() as progress:
+        summary = annotation.annotate(
+            photos,
+            out,
+            segmenter,
+            keep=keep or (),
+            min_share=min_share,
+            threshold=threshold,
+            overlays=overlays,
+            device=device,
+            overwrite=overwrite,
+            progress=progress,
+        )
     if summary.left_out and not summary.kept:
         raise InputError(
             f"none of the {summary.left_out:,} photos shows {' or '.join(keep or ())}; the dataset is empty"
         )
-    counts = {
-        "done before": summary.resumed,
-        "left out by --keep": summary.left_out,
-        "removed, as they are no longer in the source": summary.removed,
-        "unreadable": len(summary.skipped),
-    }
-    notes = "".join(f"; {count:,} {what}" for what, count in counts.items() if count)
-    say(f"{out} holds {summary.kept:,} model-labelled photos{notes}")
     if summary.skipped:
         raise typer.Exit(1)

@@ -1,4 +1,4 @@
-"""Small models and pictures for the tests of filling."""
+"""Small models and images for the tests of filling."""
 
 import functools
 
@@ -35,8 +35,8 @@ class Smooth:
     def __call__(self, image, hole, guide, latent, noise):
         self.calls.append((image, hole, guide))
         keep = 1 - hole[0, 0].numpy()
-        planes = [*(image[0].numpy() * keep), keep]
-        blurred = np.stack([cv2.GaussianBlur(plane, (0, 0), self.config.size / 8) for plane in planes])
+        channels = [*(image[0].numpy() * keep), keep]
+        blurred = np.stack([cv2.GaussianBlur(channel, (0, 0), self.config.size / 8) for channel in channels])
         return torch.lerp(image, torch.from_numpy(blurred[:3] / np.maximum(blurred[3], 1e-20)), hole)
 
 

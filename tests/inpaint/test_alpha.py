@@ -74,7 +74,7 @@ def test_extra_channels_are_filled_from_around_the_hole():
 
 
 @pytest.mark.parametrize("hole", [box(SHAPE, 40, 46, 20, 90), HOLE], ids=["thin", "upscaled"])
-def test_a_grey_picture_stored_as_rgb_gains_no_colour(hole):
+def test_a_grey_image_stored_as_rgb_gains_no_colour(hole):
     image = noise(*SHAPE, 1).repeat(3, 2)
     image[hole] = 255, 0, 0
     out = small_model().fill(image, hole)

@@ -11,6 +11,7 @@ from segmenter_helpers import save_segmenter
 from fastfill.data.datasets import Dataset
 from fastfill.data.decoding import read_pixels
 from fastfill.inpaint import annotation
+from fastfill.inpaint.annotation.folder import PARTS
 from fastfill.inpaint.segmenters.segmentation import numbered
 
 
@@ -106,7 +107,7 @@ def test_what_is_gone_changed_or_left_out_leaves_no_trace_and_the_users_files_st
     said = run("--keep person", status=1)
     assert "2 removed" in said and "out/panoptic/5.png: no longer part" in said and listed() == ["1.png"]
     own = {"images/1.png", "panoptic/1.png", "overlays/1.jpg", *(f"records/{n}.png.json" for n in range(3))}
-    assert stored() == {*own, *annotation.PARTS, "panoptic.json", "images/notes.txt", "panoptic/5.png"}
+    assert stored() == {*own, *PARTS, "panoptic.json", "images/notes.txt", "panoptic/5.png"}
     put("1.bmp", 6), Path("photos/4.png").unlink()
     run("--keep person")
     assert {path.name for path in Path("out/panoptic").glob("1*")} == {"1.bmp.png", "1.png.png"}
@@ -180,7 +181,7 @@ def test_what_would_mix_or_lose_data_is_refused(run, model):
     ]:
         assert message in run(options, status=1)
     Path("head").write_bytes(b"other weights")
-    assert "segmenter was head (sha256" in run(status=1)
+    assert "segmenter was 'head (sha256" in run(status=1)
     assert model.calls == 3 and Path("mine/panoptic.json").read_text() == "{}"
 
 

@@ -44,13 +44,13 @@ def test_a_part_is_enlarged_as_in_the_whole(part, factor):
 
 
 @pytest.mark.parametrize("zoom", [1, 4])
-def test_patches_that_match_themselves_blend_into_the_picture(zoom):
+def test_patches_that_match_themselves_blend_into_the_image(zoom):
     shape = 12 * CELL, 14 * CELL
-    donor, picture = np.zeros((*shape, 2), np.float32), noise(shape[0] * zoom, shape[1] * zoom, 3)
+    donor, image = np.zeros((*shape, 2), np.float32), noise(shape[0] * zoom, shape[1] * zoom, 3)
     matches = Matches(donor, donor[..., 0], np.array(shape), box(shape, PATCH, 70, 30, 90))
     shifts = np.tile(np.float32([1, -2, 3]), (len(matches.corners), 1))
-    expected = picture[matches.box.scaled(zoom).slices] + shifts[0]
-    assert np.allclose(matches.copy(picture, zoom, shifts, 2), expected, atol=1e-3)
+    expected = image[matches.box.scaled(zoom).slices] + shifts[0]
+    assert np.allclose(matches.copy(image, zoom, shifts, 2), expected, atol=1e-3)
 
 
 def test_a_fill_rendered_in_pieces_has_no_joins(monkeypatch):

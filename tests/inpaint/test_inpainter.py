@@ -109,7 +109,7 @@ def test_clear_pixels_keep_their_alpha_and_lend_no_colour():
     assert (out[hole & (out[..., 3] > 0)][:, :3] == (250, 200, 10)).all()
 
 
-def test_a_hole_erased_from_a_solid_photo_becomes_opaque():
+def test_a_hole_erased_from_a_solid_image_becomes_opaque():
     image, hole = np.full((64, 64, 4), 255, np.uint8), box((64, 64), 20, 30, 26, 38)
     image[hole] = 0
     assert (Inpainter(Smooth()).fill(image, hole) == 255).all()
@@ -129,7 +129,7 @@ def test_seeds_decide_the_fill_across_threads_and_leave_global_state_alone():
     assert states() == before
 
 
-def test_the_guide_is_cropped_and_reduced_with_the_photo():
+def test_the_guide_is_cropped_and_reduced_with_the_image():
     image, runtime = np.zeros((200, 300, 3), np.uint8), Smooth()
     image[:, 170:] = 255
     Inpainter(runtime).fill(image, box(image.shape, 80, 130, 150, 200), Guide.from_classes(image[..., 0] // 255))
@@ -184,7 +184,7 @@ def blurry(monkeypatch):
     return Inpainter(Smooth(256))
 
 
-def test_a_much_enlarged_blur_gets_the_photos_grain():
+def test_a_much_enlarged_blur_gets_the_images_grain():
     image = cv2.GaussianBlur(noise(1500, 1500, 3), (0, 0), 0.8)
     hole = box(image.shape, 400, 1100, 400, 1100)
     assert 0.7 < gradient(Inpainter(Smooth(256)).fill(image, hole), hole) / gradient(image, hole) < 1.2
@@ -236,7 +236,7 @@ def test_a_scratch_is_the_networks_alone():
     assert (Inpainter(Painter(256)).fill(noise(128, 128, 3), hole)[hole] == 128).all()
 
 
-def test_an_upscaled_fill_meets_the_rim_as_smoothly_as_the_photo_runs(blurry):
+def test_an_upscaled_fill_meets_the_rim_as_smoothly_as_the_image_runs(blurry):
     image = cv2.resize(noise(150, 150, 3), (1200, 1200), interpolation=cv2.INTER_CUBIC)
     out = blurry.fill(image, box(image.shape, 400, 801, 403, 800)).astype(int)
     steps = np.abs(np.diff(out[400:800], axis=1)).mean((0, 2))

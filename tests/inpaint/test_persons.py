@@ -72,7 +72,7 @@ def test_another_kind_of_model_is_refused(tmp_path):
         DetrDetector(save_vit(tmp_path), "cpu")
 
 
-def test_boxes_found_in_a_part_are_placed_in_the_photo(detr, tmp_path):
+def test_boxes_found_in_a_part_are_placed_in_the_image(detr, tmp_path):
     detector, pixels = DetrDetector(tmp_path, "cpu", side=32), noise(90, 90, 3)
     last = views((90, 90), 32)[-1]
     assert last == (40, 40, 90, 90)
@@ -80,7 +80,7 @@ def test_boxes_found_in_a_part_are_placed_in_the_photo(detr, tmp_path):
 
 
 @given(st.integers(1, 200), st.integers(1, 200))
-def test_the_views_cover_the_photo(height, width):
+def test_the_views_cover_the_image(height, width):
     seen = np.zeros((height, width), int)
     for part in views((height, width), 32):
         assert seen[part.slices].shape == part.shape

@@ -67,8 +67,8 @@ def assert_whole(found, shape):
 
 @settings(max_examples=15)
 @given(st.sampled_from([1, 2, 37, 64, 900]), st.sampled_from([1, 5, 64, 700]), st.sampled_from([0, 0.5, 1]))
-def test_a_photo_of_any_shape_with_any_hole_gets_a_layout(own, height, width, share):
-    hole = np.arange(height * width).reshape(height, width) < share * height * width
+def test_an_image_of_any_shape_with_any_hole_gets_a_layout(own, height, width, fraction):
+    hole = np.arange(height * width).reshape(height, width) < fraction * height * width
     assert_whole(own.segment(noise(height, width, 3), hole), (height, width))
 
 

@@ -11,17 +11,17 @@ from PIL import Image, ImageDraw, ImageFont
 
 from fastfill.errors import InputError
 from fastfill.io.arrays import as_hole
-from fastfill.io.boxes import Box, bounds
+from fastfill.io.boxes import Box
 from fastfill.io.categories import class_of, name_of
 from fastfill.io.guides import mark_boundaries, nearest
 from fastfill.io.panoptic import Panoptic
 
-DRAWING_SIDE = 1600  # a larger photo is drawn reduced to this
+DRAWING_SIDE = 1600  # a larger image is drawn reduced to this
 
 
 @dataclass(frozen=True)
 class Instance:
-    """A thing, or all the stuff of one class."""
+    """Describes a thing, or all the stuff of one class."""
 
     number: int
     name: str
@@ -39,20 +39,19 @@ Choice = str | int | tuple[int, int] | Instance | Image.Image | np.ndarray
 
 
 def list_instances(layout: Panoptic) -> list[Instance]:
-    """Things and then stuff, each from the largest, numbered from 1."""
-    areas, things = layout.areas, layout.things
+    """List the things and then the stuff, each from the largest, numbered from 1."""
+    areas, things, boxes = layout.areas, layout.things, _boxes(layout)
     order = [segment for segment in np.lexsort((-areas, ~things)).tolist() if segment and areas[segment]]
     instances = []
     for number, segment in enumerate(order, 1):
-        box, name = bounds(layout.ids == segment), name_of(layout.classes[segment])
-        assert box is not None
+        box, name = Box(*boxes[segment].tolist()), name_of(layout.classes[segment])
         thing, area = bool(things[segment]), int(areas[segment])
         instances.append(Instance(number, name, thing, layout.scores.get(segment), box, area, segment))
     return instances
 
 
 def choose(layout: Panoptic, instances: list[Instance], choices: Sequence[Choice]) -> tuple[Panoptic, list[int]]:
-    """The chosen segments, and the layout, which gains one for each mask."""
+    """Return the layout, which gains a segment for each mask, and the chosen segments."""
     if not choices:
         raise InputError("choose what to edit, by class, instance number, point or mask")
     chosen, drawn = [], layout
@@ -75,7 +74,7 @@ def choose(layout: Panoptic, instances: list[Instance], choices: Sequence[Choice
 
 
 def as_shape(mask: Any, size: tuple[int, ...]) -> np.ndarray:
-    """Bool [H, W] from a mask of that `size`, or from a box (x0, y0, x1, y1)."""
+    """Convert a mask of that `size`, or a box (x0, y0, x1, y1), to bool [H, W]."""
     if isinstance(mask, tuple | list):
         x0, y0, x1, y1 = (max(value, 0) for value in _pixels(mask, "a box is (x0, y0, x1, y1)", 4))
         shape = np.zeros(size, bool)
@@ -92,7 +91,7 @@ def as_shape(mask: Any, size: tuple[int, ...]) -> np.ndarray:
 
 
 def draw(pixels: np.ndarray, layout: Panoptic, instances: list[Instance]) -> Image.Image:
-    """RGB `pixels` with each instance tinted, outlined and labelled with its number and class."""
+    """Draw uint8 [H, W, 3] `pixels` with each instance tinted, outlined and labelled with its number and class."""
     scale = min(DRAWING_SIDE / max(layout.ids.shape), 1)
     height, width = (max(round(side * scale), 1) for side in layout.ids.shape)
     ids, small = nearest(layout.ids, height, width), cv2.resize(pixels, (width, height), interpolation=cv2.INTER_AREA)
@@ -109,6 +108,17 @@ def draw(pixels: np.ndarray, layout: Panoptic, instances: list[Instance]) -> Ima
         place = max(min(x, width - right), right), max(min(y, height - below), below)
         pen.text(place, text, "white", font, anchor="mm", stroke_width=2, stroke_fill="black")
     return image
+
+
+def _boxes(layout: Panoptic) -> np.ndarray:
+    """Return every segment's box as [N, 4], from the runs of equal ids in each row."""
+    ids, count = layout.ids, len(layout.classes)
+    starts = np.flatnonzero(np.c_[np.ones(len(ids), bool), ids[:, 1:] != ids[:, :-1]])
+    y, x = np.divmod(starts, ids.shape[1])
+    low, high = np.full((count, 2), max(ids.shape)), np.zeros((count, 2), int)
+    np.minimum.at(low, ids[y, x], np.c_[x, y])
+    np.maximum.at(high, ids[y, x], np.c_[x + np.diff(starts, append=ids.size), y + 1])
+    return np.c_[low, high]
 
 
 def _of_class(instances: list[Instance], name: str) -> list[int]:

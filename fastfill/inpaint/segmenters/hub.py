@@ -16,11 +16,11 @@ from fastfill.models.hub import load_whole, opening
 from fastfill.models.segmenter import smooth_over
 from fastfill.processes import Lock, PickledByValue
 
-SEEN = 1280  # a larger photo is reduced to this many pixels squared before the model's own processor gets it
+INPUT_SIDE = 1280  # a larger image is reduced to this many pixels squared before the model's own processor gets it
 
 
 class HubSegmenter(PickledByValue):
-    """Its labels become COCO's by name, and the others void. `threshold` is the least score of a segment."""
+    """Runs a model, and maps its labels to COCO's by name or else to void. `threshold` is a segment's least score."""
 
     def __init__(self, name: str, device: torch.device, threshold: float | None = None) -> None:
         model, self._processor = _open(name)
@@ -36,10 +36,10 @@ class HubSegmenter(PickledByValue):
 
     def segment(self, pixels: np.ndarray, hole: np.ndarray | None = None) -> Panoptic:
         check(pixels, hole)
-        image, hidden = network_input(pixels, hole, reduced(pixels.shape, SEEN))
+        image, hidden = network_input(pixels, hole, reduced(pixels.shape, INPUT_SIDE))
         image = image if hidden is None else smooth_over(image, hidden)
-        photo = ((image[0] + 1) * 127.5).round().clamp(0, 255).byte().numpy()
-        inputs = self._processor(images=[photo], input_data_format="channels_first", return_tensors="pt", **self._task)
+        array = ((image[0] + 1) * 127.5).round().clamp(0, 255).byte().numpy()
+        inputs = self._processor(images=[array], input_data_format="channels_first", return_tensors="pt", **self._task)
         with self._lock, torch.no_grad():
             outputs = self._model(**inputs.to(self.device))
             sizes: Any = [reduced(pixels.shape)]
@@ -59,7 +59,7 @@ class HubSegmenter(PickledByValue):
 
 
 def classes_of(labels: Mapping[int, str]) -> dict[int, int]:
-    """{label: class}, for the labels that have one. A name may list synonyms with commas between them."""
+    """Return {label: class} for the labels that have one. A name may list synonyms with commas between them."""
     named = {label: next(filter(None, map(class_named, name.split(","))), 0) for label, name in labels.items()}
     things = {label: index for label, index in named.items() if is_thing(index)}
     # DETR numbers its labels by COCO's category ids, and leaves some of them without a name.
@@ -69,7 +69,7 @@ def classes_of(labels: Mapping[int, str]) -> dict[int, int]:
 
 
 def _open(name: str) -> tuple[Any, Any]:
-    """The model and its processor."""
+    """Return the model and its processor."""
     with opening("segmenter", name) as (transformers, config):
         if type(config) not in transformers.MODEL_FOR_UNIVERSAL_SEGMENTATION_MAPPING:
             raise ValueError(f"it is a {config.model_type} model, which makes no panoptic layouts")

@@ -11,10 +11,11 @@ from fastfill.errors import InputError
 from fastfill.io.guides import nearest
 from fastfill.io.panoptic import Panoptic
 
-DRAWN = 640  # masks are drawn in at most this many pixels squared, and their ids enlarged from there
+MASK_SIDE = 640  # masks are drawn in at most this many pixels squared, and their ids enlarged from there
 
 
 def check(pixels: np.ndarray, hole: np.ndarray | None) -> None:
+    """Refuse arguments that `Segmenter.segment` does not take."""
     if pixels.dtype != np.uint8 or pixels.ndim != 3 or pixels.shape[2] != 3 or not pixels.size:
         raise InputError(f"a segmenter takes uint8 RGB pixels [H, W, 3], got {pixels.dtype} {list(pixels.shape)}")
     if hole is not None and (hole.dtype != bool or hole.shape != pixels.shape[:2]):
@@ -22,7 +23,7 @@ def check(pixels: np.ndarray, hole: np.ndarray | None) -> None:
 
 
 def network_input(pixels: np.ndarray, hole: np.ndarray | None, size: tuple[int, int]) -> tuple[Tensor, Tensor | None]:
-    """The photo [1, 3, h, w] in [-1, 1] at `size` = (h, w), and the hole [1, 1, h, w] if there is one.
+    """Return the image [1, 3, h, w] in [-1, 1] at `size` = (h, w), and the hole [1, 1, h, w] if there is one.
 
     What the hole hides is blanked before resizing, and every pixel that a blank one reaches joins the hole.
     """
@@ -35,14 +36,17 @@ def network_input(pixels: np.ndarray, hole: np.ndarray | None, size: tuple[int, 
     return image[None] / 127.5 - 1, None if hidden is None else hidden[None, None].float()
 
 
-def reduced(shape: tuple[int, ...], side: int = DRAWN) -> tuple[int, int]:
-    """(h, w) of a photo that is reduced to at most `side` pixels squared."""
+def reduced(shape: tuple[int, ...], side: int = MASK_SIDE) -> tuple[int, int]:
+    """Return the (h, w) of an image that is reduced to at most `side` pixels squared."""
     scale = min(1, side / (shape[0] * shape[1]) ** 0.5)
     return max(1, round(shape[0] * scale)), max(1, round(shape[1] * scale))
 
 
 def numbered(ids: np.ndarray, segments: Mapping[int, tuple[int, float]], shape: tuple[int, ...]) -> Panoptic:
-    """From ids of 0 or more at the drawn size and {id: (COCO category id, score)}. An id that is not listed is void."""
+    """Build a layout of size `shape`, with its segments numbered from 1.
+
+    `ids` is [h, w], of 0 or more. `segments` is {id: (COCO category id, score)}, and any other id is void.
+    """
     areas = np.bincount(ids.ravel())
     present = [segment for segment in np.flatnonzero(areas).tolist() if segment in segments]
     table = np.zeros(len(areas), np.int32)
