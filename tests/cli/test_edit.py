@@ -1,5 +1,4 @@
 import json
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +8,6 @@ from fill_helpers import small_model
 from PIL import ExifTags, Image, PngImagePlugin
 
 import fastfill
-from fastfill.cli import main
 
 MODEL = " --model m.safetensors"
 
@@ -23,22 +21,17 @@ def files():
 
 
 @pytest.fixture
-def run(tmp_path, monkeypatch, capsys):
-    """Runs a command beside the painted scene, with a segmenter that reads it. Gives status, stdout and stderr."""
+def run(tmp_path, monkeypatch, cli):
+    """Runs a command beside the painted scene, with a segmenter that reads it."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("fastfill.inpaint.editor.load_segmenter", lambda name, device: ByColour())
-    monkeypatch.setattr("fastfill.inpaint.editor.DetrDetector", lambda name, device: Boxes())
+    for module in ("editor.models", "folders"):
+        monkeypatch.setattr(f"fastfill.inpaint.{module}.load_segmenter", lambda name, device: ByColour())
+    monkeypatch.setattr("fastfill.inpaint.editor.models.DetrDetector", lambda name, device: Boxes())
     small_model().save("m.safetensors")
     for name, pixels in {"photo": PHOTO, "dog": BIG_DOG, "classes": CATEGORIES.astype(np.uint8)}.items():
         Image.fromarray(pixels).save(f"{name}.png")
 
-    def run(command):
-        monkeypatch.setattr(sys, "argv", ["fastfill", *command.split(), "--device", "cpu"])
-        with pytest.raises(SystemExit) as stop:
-            main()
-        return stop.value.code, *capsys.readouterr()
-
-    return run
+    return lambda command, status=0: cli(f"{command} --device cpu", status=status)
 
 
 @pytest.mark.parametrize(
@@ -55,7 +48,7 @@ def run(tmp_path, monkeypatch, capsys):
     ],
 )
 def test_a_command_gives_what_python_gives(run, command, edit):
-    assert run(f"edit {command} photo.png -o out.png --seed 5 --variants 2" + MODEL)[0] == 0
+    run(f"edit {command} photo.png -o out.png --seed 5 --variants 2" + MODEL)
     for number in (1, 2):
         assert np.array_equal(Image.open(f"out-{number}.png"), edit(editor().open(PHOTO)).fill(4 + number))
 
@@ -70,29 +63,31 @@ def test_a_command_gives_what_python_gives(run, command, edit):
 )
 def test_a_name_that_was_not_typed_is_replaced_only_if_it_is_fastfills(run, command, mine):
     Path(mine).write_text("mine")
-    before, (status, _, said) = files(), run(command + " --model no-such-model")
-    assert status == 1 and mine in said and files() == before
-    assert run(f"{command} --overwrite" + MODEL)[0] == 0 and Path(mine).read_bytes() != b"mine"
-    assert run(f"{command} --seed 7" + MODEL)[0] == 0
+    before, said = files(), run(command + " --model no-such-model", status=1)
+    assert mine in said and files() == before
+    run(f"{command} --overwrite" + MODEL)
+    assert Path(mine).read_bytes() != b"mine"
+    run(f"{command} --seed 7" + MODEL)
 
 
 def test_an_edit_takes_heic_and_avif(run):
     Image.fromarray(PHOTO).save("in.heic")
-    assert run("edit remove in.heic --layout classes.png --class dog -o out.avif" + MODEL)[0] == 0
-    assert run("edit list out.avif --layout classes.png -o drawn.heic")[0] == 0
+    run("edit remove in.heic --layout classes.png --class dog -o out.avif" + MODEL)
+    run("edit list out.avif --layout classes.png -o drawn.heic")
     assert [Image.open(name).format for name in ("out.avif", "drawn.heic")] == ["AVIF", "HEIF"]
 
 
 def test_a_saved_layout_and_region_repeat_the_edit(run):
     saving = "--save-layout layout.png --save-region region.png"
-    assert run(f"edit replace photo.png --instance 1 --to cat -o a.png {saving}" + MODEL) == (0, "", "")
-    assert run("fill photo.png region.png --guide layout.png -o b.png" + MODEL)[0] == 0
+    said = run(f"edit replace photo.png --instance 1 --to cat -o a.png {saving}" + MODEL)
+    assert said == said.out == ""
+    run("fill photo.png region.png --guide layout.png -o b.png" + MODEL)
     assert np.array_equal(Image.open("a.png"), Image.open("b.png"))
 
 
 def test_auto_saves_the_layout_that_it_used(run):
-    assert run("fill photo.png dog.png --auto --first-model m.safetensors --save-layout l.png -o a.png" + MODEL)[0] == 0
-    assert run("fill photo.png dog.png --guide l.png --guide-kind semantic -o b.png" + MODEL)[0] == 0
+    run("fill photo.png dog.png --auto --first-model m.safetensors --save-layout l.png -o a.png" + MODEL)
+    run("fill photo.png dog.png --guide l.png --guide-kind semantic -o b.png" + MODEL)
     assert np.array_equal(Image.open("a.png"), Image.open("b.png"))
     assert np.array_equal(Image.open("a.png"), editor().auto(PHOTO, BIG_DOG, "refill").fill())
 
@@ -101,8 +96,7 @@ def test_guides_pair_with_photos_by_name(run):
     Path("all").mkdir()
     for name, source in {"a": "photo", "a_mask": "dog", "a_guide": "classes", "b": "photo", "b_mask": "dog"}.items():
         Path(f"all/{name}.png").write_bytes(Path(f"{source}.png").read_bytes())
-    status, _, said = run("fill all all --guide all -o out" + MODEL)
-    assert status == 1
+    said = run("fill all all --guide all -o out" + MODEL, status=1)
     assert "b.png: no guide named" in said
     assert "wrote 1 of 2" in said
     expected = small_model().fill(PHOTO, BIG_DOG, fastfill.Guide.from_classes(CATEGORIES))
@@ -110,11 +104,11 @@ def test_guides_pair_with_photos_by_name(run):
 
 
 def test_list_prints_and_draws(run):
-    status, table, _ = run("edit list photo.png -o drawn.png")
-    assert (status, table.splitlines()[2].split()) == (0, ["2", "person", "0.75", "120", "46,14,52,34"])
+    table = run("edit list photo.png -o drawn.png").out
+    assert table.splitlines()[2].split() == ["2", "person", "0.75", "120", "46,14,52,34"]
     assert np.array_equal(Image.open("drawn.png"), editor().open(PHOTO).draw())
     person = {"number": 2, "name": "person", "thing": True, "score": None, "box": [46, 14, 52, 34], "area": 120}
-    assert json.loads(run("edit list photo.png --layout classes.png --json")[1])[1] == person
+    assert json.loads(run("edit list photo.png --layout classes.png --json").out)[1] == person
 
 
 @pytest.mark.parametrize("suffix", ["jpg", "png", "webp", "tif"])
@@ -125,8 +119,8 @@ def test_anonymize_counts_and_keeps_no_telling_metadata(run, suffix):
     kept = {"exif": exif.tobytes(), "pnginfo": text, "xmp": b"<City>secret</City>", "comment": b"secret"}
     Image.fromarray(PHOTO).save(f"in.{suffix}", icc_profile=b"profile", **kept)
     assert b"secret" in Path(f"in.{suffix}").read_bytes()
-    status, said, _ = run(f"edit anonymize in.{suffix} --layout classes.png -o out.{suffix}" + MODEL)
-    assert (status, said) == (0, "anonymised 1 person\n")
+    said = run(f"edit anonymize in.{suffix} --layout classes.png -o out.{suffix}" + MODEL)
+    assert said.out == "anonymised 1 person\n"
     assert b"secret" not in Path(f"out.{suffix}").read_bytes()
     with Image.open(f"out.{suffix}") as out:
         assert out.info["icc_profile"] == b"profile"
@@ -149,8 +143,8 @@ def test_anonymize_counts_and_keeps_no_telling_metadata(run, suffix):
         ("edit remove photo.png --class dog -o out.txt", 1, "must end in"),
         ("edit insert photo.png --class dog -o out.png", 2, "one of --mask and --box"),
         ("fill photo.png dog.png --guide classes.png -o classes.png", 1, "would overwrite"),
-        ("fill photo.png dog.png --guide classes.png --auto -o out.png", 2, "either it or --guide"),
-        ("fill photo.png dog.png --guide-kind edge -o out.png", 2, "need --guide"),
+        ("fill photo.png dog.png --guide classes.png --auto -o out.png", 2, "either it or a guide"),
+        ("fill photo.png dog.png --guide-kind edge -o out.png", 2, "--guide-kind and --labels need a guide"),
         ("fill photo.png dog.png --method refill -o out.png", 2, "need --auto"),
         ("fill photo.png dog.png --auto --save-layout dog.png -o out.png", 1, "would overwrite"),
     ],
@@ -158,7 +152,6 @@ def test_anonymize_counts_and_keeps_no_telling_metadata(run, suffix):
 def test_a_bad_command_writes_nothing(run, command, status, message):
     Image.fromarray(PHOTO[:, :40]).save("empty.png")
     Path("notes.json").write_text("{}")
-    before, result = files(), run(command + MODEL)
-    assert result[:2] == (status, "")
-    assert message in result[2]
+    before, said = files(), run(command + MODEL, status)
+    assert message in said and said.out == ""
     assert files() == before

@@ -1,10 +1,12 @@
 """Small models and images for the tests of filling."""
 
 import functools
+from pathlib import Path
 
 import cv2
 import numpy as np
 import torch
+from PIL import Image
 
 from fastfill.inpaint import Inpainter
 from fastfill.models.config import GeneratorConfig
@@ -48,3 +50,11 @@ def box(shape, y0, y1, x0, x1):
     hole = np.zeros(shape[:2], bool)
     hole[y0:y1, x0:x1] = True
     return hole
+
+
+PHOTO, HOLE = noise(40, 56, 3), box((40, 56), 10, 18, 20, 30)
+
+
+def put(path, pixels=PHOTO, **options):
+    Path(path).parent.mkdir(exist_ok=True)
+    Image.fromarray(pixels).save(path, **options)

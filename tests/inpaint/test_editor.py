@@ -9,9 +9,10 @@ from PIL import Image
 from scipy import ndimage
 
 import fastfill
+from fastfill.inpaint.editor.instances import list_instances
 from fastfill.io.categories import IDS
 from fastfill.io.masks import grow_hole
-from fastfill.io.panoptic import spread
+from fastfill.io.panoptic import Panoptic, spread
 
 EDITS = {
     "remove": lambda scene: scene.remove("dog"),
@@ -251,3 +252,12 @@ def test_spread_takes_a_near_source(seed, height, width):
     assert source[rows, columns].all()
     distance = np.hypot(rows - np.arange(height)[:, None], columns - np.arange(width))
     assert (distance <= 1.05 * ndimage.distance_transform_edt(~source)).all()
+
+
+@given(st.integers(1, 9), st.integers(1, 9), st.integers(0, 99))
+def test_an_instances_box_is_tight(height, width, seed):
+    ids = (noise(height, width, seed=seed) % 6).astype(np.int32)
+    found = {
+        each.segment: each.box.slices for each in list_instances(Panoptic.of(ids, dict.fromkeys(range(1, 6), DOG)))
+    }
+    assert found == {segment: box for segment, box in enumerate(ndimage.find_objects(ids), 1) if box}
