@@ -10,7 +10,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from itertools import chain
 from pathlib import Path
 
 import cv2
@@ -18,12 +17,12 @@ import numpy as np
 import torch
 
 import fastfill
-from fastfill.cli.pasting import CPU_SCENES
 from fastfill.data.datasets import Dataset
 from fastfill.data.decoding import read_pixels
 from fastfill.paste import PasteConfig, PasteDataset
 from fastfill.paste.blends import Patch, gap_of
-from fastfill.paste.output import Output
+from fastfill.paste.output import PasteOutput
+from fastfill.paste.rendering import Renderer
 from fastfill.paste.seams import SeamFiller
 
 
@@ -39,37 +38,37 @@ class WholeFrame(SeamFiller):
             image[gap] = (fill[0] * 127.5 + 128).clamp(0, 255).byte().permute(1, 2, 0).numpy()[gap]
 
 
-class WholeFrames(PasteDataset):
-    @property
+class WholeFrames(Renderer):
     def filler(self):
-        return WholeFrame(super().filler.runtime)
+        return WholeFrame(super().filler().runtime)
 
 
 def speed(options, _):
-    """Scenes a second, from starting the workers to the last label file, on as many workers as PyTorch has threads."""
-    rows = [("`inpaint`", PasteDataset, "inpaint"), ("`inpaint`, whole frames", WholeFrames, "inpaint")]
+    """Print scenes a second, from starting the workers to the last label file, with a worker for each thread."""
+    rows = [("`inpaint`", Renderer, "inpaint"), ("`inpaint`, whole frames", WholeFrames, "inpaint")]
     workers, rates = torch.get_num_threads(), []
-    for name, kind, blend in [*rows, *((f"`{blend}`", PasteDataset, blend) for blend in ("poisson", "gaussian"))]:
-        dataset = kind(*options.sources, options.count, PasteConfig(blend=blend), device="cpu")
+    for name, kind, blend in [*rows, *((f"`{blend}`", Renderer, blend) for blend in ("poisson", "gaussian"))]:
+        dataset = PasteDataset(*options.sources, options.count, PasteConfig(blend=blend))
+        renderer = kind(None, "cpu", inpaints=blend == "inpaint", width=dataset.renderer.width, seed=0)
         with tempfile.TemporaryDirectory() as folder:
-            output, start = Output(Path(folder), dataset, "coco", ".jpg"), time.perf_counter()
-            for _ in output.write(chain.from_iterable(dataset.scenes(range(len(dataset)), CPU_SCENES, workers)), "all"):
+            output, start = PasteOutput(Path(folder), dataset), time.perf_counter()
+            for _ in output.write(renderer.scenes(dataset.unfilled, range(len(dataset)), workers), "all"):
                 pass
-            output.finish(output.journals())
+            output.finish()
             rates.append(options.count / (time.perf_counter() - start))
         print(f"| {name} | {rates[-1]:.1f} |", flush=True)
     print(f"{workers} workers; tiles are {rates[0] / rates[1]:.1f}x as fast as whole frames")
 
 
 def memory(options, rest):
-    """The peak in each fifth of the run, of the command and its workers, not counting mapped files. Needs Linux."""
+    """Print the peak memory of the command and its workers in each fifth of a run, less mapped files. Needs Linux."""
     with tempfile.TemporaryDirectory() as folder:
         objects, backgrounds = options.sources
         arguments = ["--objects", objects, "--backgrounds", backgrounds, "--count", str(options.count), "-o", folder]
         peaks = [0.0] * 5
         with subprocess.Popen([sys.executable, "-m", "fastfill", "paste", *arguments, *rest]) as process:
             while process.poll() is None:
-                done = sum(path.read_bytes().count(b"\n") for path in Path(folder).glob("journal/*"))
+                done = sum(path.read_bytes().count(b"\n") for path in Path(folder).glob("journal/*.jsonl"))
                 fifth = min(5 * done // options.count, 4)
                 peaks[fifth] = max(peaks[fifth], _megabytes(process.pid))
                 time.sleep(1)
@@ -86,19 +85,19 @@ def _megabytes(pid):
 
 
 def error(options, _):
-    """Mean absolute error, of 255, in the gaps around real objects, where the true pixels are known."""
+    """Print the mean absolute error, of 255, in the gaps around real objects, where the true pixels are known."""
     dataset, runtime = Dataset.open(options.sources), fastfill.load(options.model, "cpu").runtime
     labelled, errors = [index for index in range(len(dataset)) if dataset.labelled(index)], []
     for index in labelled[:: max(1, len(labelled) // options.count)][: options.count]:
-        photo, segments = read_pixels(dataset.path(index)), dataset.layout(index).ids
-        gap = gap_of(photo.shape, filter(None, (Patch.cut(photo, segments == n) for n in (1, 2, 3))), 2, 2)
+        image, segments = read_pixels(dataset.path(index)), dataset.layout(index).ids
+        gap = gap_of(image.shape, filter(None, (Patch.cut(image, segments == n) for n in (1, 2, 3))), 2, 2)
         if gap.any():
-            fills = [photo * ~gap[..., None] for _ in range(3)]
+            fills = [image * ~gap[..., None] for _ in range(3)]
             for fill, kind in zip(fills, (SeamFiller, WholeFrame), strict=False):
                 kind(runtime)([fill], [gap], [np.random.default_rng(index)])
             fills[2] = cv2.inpaint(fills[2], gap.view(np.uint8), 3, cv2.INPAINT_TELEA)
-            errors.append([cv2.absdiff(fill, photo)[gap].mean() for fill in fills])
-    print("{} photos: tiles {:.2f}, whole frames {:.2f}, Telea {:.2f}".format(len(errors), *np.mean(errors, 0)))
+            errors.append([cv2.absdiff(fill, image)[gap].mean() for fill in fills])
+    print("{} images: tiles {:.2f}, whole frames {:.2f}, Telea {:.2f}".format(len(errors), *np.mean(errors, 0)))
 
 
 if __name__ == "__main__":

@@ -2,12 +2,14 @@
 
 from typing import TYPE_CHECKING, Any
 
-from fastfill.paste.config import PasteConfig
+from fastfill.paste.config import PasteConfig, StaticConfig
+from fastfill.paste.generation import PasteResult, generate
+from fastfill.paste.static.generation import StaticResult, generate_static
 
 if TYPE_CHECKING:
     from fastfill.paste.dataset import PasteDataset
 
-__all__ = ["PasteConfig", "PasteDataset"]
+__all__ = ["PasteConfig", "PasteDataset", "PasteResult", "StaticConfig", "StaticResult", "generate", "generate_static"]
 
 
 def __getattr__(name: str) -> Any:

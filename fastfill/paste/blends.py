@@ -36,6 +36,16 @@ class Patch:
         return Patch(box, colour, mask)
 
 
+@dataclass(frozen=True, eq=False)
+class Composite:
+    """Placement `number` in one blend: its image, and the bool [H, W] gap around its objects."""
+
+    number: int
+    blend: str
+    image: np.ndarray
+    gap: np.ndarray
+
+
 def compose(background: np.ndarray, patches: Iterable[Patch], blend: str, random: np.random.Generator) -> np.ndarray:
     """Return a copy of `background` with `patches` on it, the last on top.
 

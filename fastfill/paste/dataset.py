@@ -1,40 +1,32 @@
 """The scene generator, as a PyTorch dataset."""
 
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import Dataset, get_worker_info
+from torch.utils.data import Dataset
 
-from fastfill.data.datasets import PathLike
 from fastfill.data.plan import stream
-from fastfill.data.workers import map_in_workers
 from fastfill.errors import InputError
-from fastfill.inpaint import load
-from fastfill.paste.blends import compose, gap_of
-from fastfill.paste.config import PasteConfig
+from fastfill.paste.blends import Composite, compose, gap_of
+from fastfill.paste.config import PasteConfig, PathLike
 from fastfill.paste.labelled_images import LabelledImages
 from fastfill.paste.placement import Placement, place_objects
-from fastfill.paste.seams import SeamFiller
+from fastfill.paste.rendering import Renderer
 from fastfill.paste.sources import Backgrounds, Cutouts, Instance
 
 Sample = tuple[Tensor, dict[str, Tensor]]
 
 
 @dataclass(frozen=True, eq=False)
-class Scene:
+class Scene(Composite):
     """One placement in one blend. `source`, `counts` and `faults` are the placement's."""
 
     index: int
-    number: int
-    blend: str
-    image: np.ndarray
-    gap: np.ndarray
     instances: list[Instance]
     source: str
     counts: dict[str, int]
@@ -62,9 +54,11 @@ class PasteDataset(Dataset[Sample]):
         device: str | None = None,
     ) -> None:
         if count < 1:
-            raise InputError(f"count must be at least 1, got {count}")
+            raise InputError(f"`count` must be at least 1, got {count}")
         self.config = config = config or PasteConfig()
-        self.count, self.model, self.device, self.epoch = count, model, device, 0
+        if config.fine_tune:
+            raise InputError("`fine_tune` needs an output folder; call fastfill.paste.generate, or give `model`")
+        self.count, self.epoch = count, 0
         photos = None if photos is None else Path(photos)
         self.objects = Cutouts(
             LabelledImages(_part(objects, "objects_dir"), photos, cutouts=True), config, config.category
@@ -81,7 +75,8 @@ class PasteDataset(Dataset[Sample]):
                     f"{distractors} has only labelled categories, such as {name!r}; distractors need others"
                 )
             self.distractors = Cutouts(found, config, others)
-        self._fillers: dict[tuple[PathLike | None, str | None], SeamFiller] = {}  # by model and device
+        inpaints = "inpaint" in config.blend
+        self.renderer = Renderer(model, device, inpaints=inpaints, width=2 * config.gap, seed=config.seed)
         self._latest: tuple[int, Placement] | None = None  # its other blends come next
 
     def __len__(self) -> int:
@@ -91,11 +86,7 @@ class PasteDataset(Dataset[Sample]):
         return self.__getitems__([index])[0]
 
     def __getitems__(self, indices: Sequence[int]) -> list[Sample]:
-        return [self._sample(scene) for scene in self._filled([self.unfilled(index) for index in indices])]
-
-    def __getstate__(self) -> dict[str, Any]:
-        """Leave out a model on the GPU, or every worker that gets this dataset would start CUDA."""
-        return {**self.__dict__, "_fillers": {key: each for key, each in self._fillers.items() if not each.on_gpu}}
+        return [self._sample(scene) for scene in self.renderer.fill([self.unfilled(index) for index in indices])]
 
     def set_epoch(self, epoch: int) -> None:
         """Go on to the next `count` placements. Call it before the epoch's workers start."""
@@ -108,29 +99,8 @@ class PasteDataset(Dataset[Sample]):
 
     def batches(self, size: int, workers: int = 0) -> Iterator[tuple[list[Tensor], list[dict[str, Tensor]]]]:
         """Yield one epoch. Workers place the objects; with a GPU, this process fills each batch's seams at once."""
-        for scenes in self.scenes(range(len(self)), size, workers):
+        for scenes in self.renderer.batches(self.unfilled, range(len(self)), size, workers):
             yield self.collate([self._sample(scene) for scene in scenes])
-
-    def scenes(self, indices: Sequence[int], size: int, workers: int) -> Iterator[list[Scene]]:
-        """Yield the finished scenes of `indices`, in order and `size` at a time."""
-        on_gpu = self.on_gpu
-        chunks = (indices[start : start + size] for start in range(0, len(indices), size))
-        for result in map_in_workers(_Chunks(self, fill=not on_gpu), chunks, workers):
-            if isinstance(result, InputError):
-                raise result
-            yield self._filled(result) if on_gpu else result
-
-    @property
-    def on_gpu(self) -> bool:
-        """Whether seams are filled on a GPU. This loads the model, if any blend needs one."""
-        return "inpaint" in self.config.blend and self.filler.on_gpu
-
-    @property
-    def filler(self) -> SeamFiller:
-        key = self.model, "cpu" if get_worker_info() else self.device
-        if key not in self._fillers:
-            self._fillers[key] = SeamFiller(load(*key).runtime, 2 * self.config.gap)
-        return self._fillers[key]
 
     def unfilled(self, index: int) -> Scene:
         """Return scene `index`. If its blend is "inpaint", it is still the hard paste."""
@@ -145,19 +115,16 @@ class PasteDataset(Dataset[Sample]):
         image = compose(placement.background, placement.patches, blend, stream(config.seed, number, "motion"))
         gap = gap_of(image.shape, placement.patches, config.gap, config.gap)
         return Scene(
-            index, number, blend, image, gap, placement.instances, placement.source, placement.counts, placement.faults
+            number=number,
+            blend=blend,
+            image=image,
+            gap=gap,
+            index=index,
+            instances=placement.instances,
+            source=placement.source,
+            counts=placement.counts,
+            faults=placement.faults,
         )
-
-    def _filled(self, scenes: list[Scene]) -> list[Scene]:
-        if todo := [scene for scene in scenes if scene.blend == "inpaint"]:
-            streams = [stream(self.config.seed, scene.number, "seams") for scene in todo]
-            threads = torch.get_num_threads()
-            torch.set_num_threads(1)  # as in a worker: the kernels' choice of method, and so their rounding, follows it
-            try:
-                self.filler([scene.image for scene in todo], [scene.gap for scene in todo], streams)
-            finally:
-                torch.set_num_threads(threads)
-        return scenes
 
     def _sample(self, scene: Scene) -> Sample:
         for fault in scene.faults:
@@ -175,19 +142,6 @@ class PasteDataset(Dataset[Sample]):
             "ignore": torch.from_numpy(scene.gap),
             "image_id": torch.tensor(scene.index + 1),
         }
-
-
-@dataclass
-class _Chunks(Dataset[list[Scene] | InputError]):
-    dataset: PasteDataset
-    fill: bool
-
-    def __getitem__(self, indices: Iterable[int]) -> list[Scene] | InputError:
-        try:
-            scenes = [self.dataset.unfilled(int(index)) for index in indices]
-            return self.dataset._filled(scenes) if self.fill else scenes
-        except InputError as error:  # a DataLoader would wrap it in a traceback
-            return error
 
 
 def _part(source: PathLike, name: str) -> Path:

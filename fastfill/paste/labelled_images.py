@@ -5,7 +5,6 @@ import json
 import os
 from collections import defaultdict
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,13 +23,12 @@ from fastfill.data.datasets.discovery import (
 )
 from fastfill.data.datasets.source import Packed
 from fastfill.errors import InputError
-from fastfill.io.ledger import digest_of
+from fastfill.io.boxes import Box
 from fastfill.io.mask_names import MaskNames
 from fastfill.io.masks import read_hole
 
 HELD_OUT = {"val", "valid", "validation", "test"}
 PHOTO_AND_MASK = [[suffix, ".png"] for suffix in (".jpg", ".jpeg", ".heic", ".heif", ".hif", ".avif")]
-READERS, READ_AHEAD = 8, 1024  # threads that digest the files, and photos that they take at a time
 
 Folders = tuple[str, ...]  # the folders above a photo, which are also those above its masks
 
@@ -84,17 +82,9 @@ class LabelledImages:
     def labels(self, index: int) -> list[Label]:
         return [Label(*label) for label in json.loads(self._records[index])[2]]
 
-    def digest_contents(self) -> str:
-        """What `fingerprint` leaves out: the categories, and every byte of the photos and masks. It reads them all."""
-        digest = hashlib.sha256(json.dumps(self.categories).encode())
-        with ThreadPoolExecutor(READERS) as pool:
-            for start in range(0, len(self), READ_AHEAD):
-                digest.update("".join(pool.map(self._contents, range(len(self))[start : start + READ_AHEAD])).encode())
-        return digest.hexdigest()[:16]
-
-    def _contents(self, index: int) -> str:
-        masks = dict.fromkeys(filter(None, map(self._mask_file, self.labels(index))))
-        return "".join(digest_of(path) or "unreadable" for path in (self.path(index), *masks))
+    def files(self, index: int) -> list[Path]:
+        """Return the paths of an image and of its mask files."""
+        return [self.path(index), *dict.fromkeys(filter(None, map(self._mask_file, self.labels(index))))]
 
     def _mask_file(self, label: Label) -> Path | None:
         if label.kind == "panoptic":
@@ -235,6 +225,14 @@ class LabelledImages:
             shapes = [{"file": self._relative(mask)} for mask in masks if photos]
             for path in photos or masks:  # face_mask.png alone is an object
                 yield path, [Label(shape, category) for shape in shapes] or [Label({"alpha": None}, category)]
+
+
+def coco_fields(box: Box, mask: np.ndarray, shape: tuple[int, ...]) -> dict[str, Any]:
+    """Return the "bbox", "area" and "segmentation" of a bool `mask` that lies at `box` in an image of `shape`."""
+    whole = np.zeros(shape, np.uint8, order="F")
+    whole[box.slices] = mask
+    runs = {"size": shape, "counts": coder.encode(whole)["counts"].decode()}
+    return {"bbox": [box.x0, box.y0, *box.shape[::-1]], "area": int(np.count_nonzero(mask)), "segmentation": runs}
 
 
 def decode(runs: dict[str, Any]) -> np.ndarray:

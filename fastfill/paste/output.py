@@ -1,49 +1,49 @@
-"""The folder that `fastfill paste` writes: images, ignore masks, labels, settings and the preview."""
+"""The folder that `generate` writes: images, ignore masks, labels, settings and the preview."""
 
 import json
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice
 from pathlib import Path
-from typing import Any, TextIO
+from typing import TextIO
 
 import numpy as np
 from PIL import Image
-from pycocotools import mask as coder
 
 from fastfill.data.datasets import yolo
 from fastfill.io.encoding import encode, write_photo
 from fastfill.io.files import atomic, sweep
 from fastfill.io.images import SUFFIXES, Photo
 from fastfill.paste.dataset import PasteDataset, Scene
-from fastfill.paste.description import Description
+from fastfill.paste.folder import OutputFolder, write_in_threads
 from fastfill.paste.journal import Journals, Record, appender
+from fastfill.paste.labelled_images import coco_fields
 from fastfill.paste.preview import SCENES, preview
 from fastfill.paste.sources import Instance
 
 VALIDATION = 10  # YOLO needs a validation split, which gets one placement in this many
-WRITERS = 4
 SPLITS = ("train.txt", "val.txt")
 
 
-class Output:
-    """`format` is coco, yolo or yolo-seg, and `suffix` is that of the images."""
+class PasteOutput(OutputFolder):
+    """Writes the scenes of `dataset` to the folder `path`, and then the files that list them."""
 
-    def __init__(self, path: Path, dataset: PasteDataset, format: str, suffix: str, overwrite: bool = False) -> None:
-        self.path, self.dataset, self.format, self.suffix = path, dataset, format, suffix
-        self.description = Description(path, "paste")
-        lists = ("instances.json", "preview.jpg", *(() if format == "coco" else (*SPLITS, "data.yaml")))
-        self._lists, self._run = self.description.protect(lists, overwrite), ""
+    def __init__(self, path: Path, dataset: PasteDataset, overwrite: bool = False) -> None:
+        self.dataset, self.format, self.suffix = dataset, dataset.config.format, f".{dataset.config.image_format}"
+        yolo_lists = () if self.format == "coco" else (*SPLITS, "data.yaml")
+        super().__init__(path, "paste", ("instances.json", "preview.jpg", *yolo_lists), overwrite)
+        self.journal_folder = path / "journal"
         self._classes = {name: number for number, name in enumerate(dataset.categories)}
 
-    def claim(self, settings: dict[str, Any], fingerprints: dict[str, str | None]) -> None:
-        """Save what decides the scenes. It must be what decided those that are there already."""
-        begun = any(self.path.glob("images/[!.]*")) or any(self.path.glob("*/*.safetensors"))
-        self._run = self.description.claim(settings, fingerprints, begun, self.journals().beyond)
-
     def journals(self) -> Journals:
-        return Journals(self.path / "journal", len(self.dataset), self._is_complete)
+        """Read which scenes are finished."""
+        return Journals(self.journal_folder, len(self.dataset), self._is_complete)
+
+    def _has_scenes(self) -> bool:
+        return any(self.path.glob("images/[!.]*"))
+
+    def _has_scenes_past_count(self) -> bool:
+        return Journals(self.journal_folder, len(self.dataset), lambda _: False).beyond
 
     def _is_complete(self, record: Record) -> bool:
         """A scene that was copied in from a shard with other settings or sources is not, and so is made again."""
@@ -54,17 +54,11 @@ class Output:
         return [self.path / "images" / f"{name}{self.suffix}", self.path / "ignore" / f"{name}.png", *labels]
 
     def write(self, scenes: Iterable[Scene], journal: str) -> Iterator[Scene]:
-        """Write `scenes` on a few threads, and yield each as it is handed to them."""
-        pending: deque[Future[Record]] = deque()
-        append = appender(self.path / "journal" / f"{journal}.jsonl")
-        with ThreadPoolExecutor(WRITERS) as pool:
-            for scene in scenes:
-                pending.append(pool.submit(self._write, scene))
-                while pending and (pending[0].done() or len(pending) > 2 * WRITERS):
-                    append(pending.popleft().result())
-                yield scene
-            for future in pending:
-                append(future.result())
+        """Write `scenes`, and yield each once its files are in place and it is in the journal named `journal`."""
+        append = appender(self.journal_folder / f"{journal}.jsonl")
+        for scene, record in write_in_threads(lambda scene: (scene, self._write(scene)), scenes):
+            append(record)
+            yield scene
 
     def _write(self, scene: Scene) -> Record:
         name = f"{scene.number:06d}" + f"_{scene.blend}" * (len(self.dataset.config.blend) > 1)
@@ -93,33 +87,37 @@ class Output:
         return yolo.polygon_row(number, instance.box, instance.mask, shape)
 
     def _annotation(self, instance: Instance, shape: tuple[int, ...]) -> Record:
-        box, mask = instance.box, np.zeros(shape, np.uint8, order="F")
-        mask[box.slices] = instance.mask
-        runs = {"size": shape, "counts": coder.encode(mask)["counts"].decode()}
+        fields = coco_fields(instance.box, instance.mask, shape)
         return {
             "category_id": self.dataset.categories[instance.category],
-            "bbox": [box.x0, box.y0, *box.shape[::-1]],
-            "area": int(np.count_nonzero(instance.mask)),
+            "bbox": fields["bbox"],
+            "area": fields["area"],
             "iscrowd": int(instance.crowd),
-            "segmentation": [] if instance.box_only else runs,
+            "segmentation": [] if instance.box_only else fields["segmentation"],
             "pasted": instance.pasted,
         }
 
-    def finish(self, journals: Journals) -> Counter[str]:
-        """Write the files that list every scene, and return the sums of the placements' counts."""
+    def finish(self) -> tuple[int, Counter[str]]:
+        """Write the files that list every scene, unless some are missing.
+
+        Return the number of missing scenes, and the sums of the placements' counts.
+        """
+        journals = self.journals()
+        if missing := len(journals.missing):
+            return missing, Counter()
         blends, counts = len(self.dataset.config.blend), Counter[str]()
         for record in islice(journals, 0, None, blends):
             counts.update(record["counts"])
-        with self._lists.writing(self.path / "instances.json") as scratch, scratch.open("w") as file:
+        with self._final_files.writing(self.path / "instances.json") as scratch, scratch.open("w") as file:
             self._write_coco(file, journals, counts)
         if self.format != "coco":
             self._write_splits(journals)
         shown = [(self._files(record["name"])[0], record) for record in islice(journals, SCENES)]
         sheet = Photo(preview(shown, self.dataset.categories), "RGB")
-        self._lists.write(self.path / "preview.jpg", encode(sheet, "JPEG", 85))
+        self._final_files.write(self.path / "preview.jpg", encode(sheet, "JPEG", 85))
         for folder in (self.path, *(file.parent for file in self._files("any"))):
             sweep(folder)  # a shard may have been copied in with what a kill left
-        return counts
+        return 0, counts
 
     def _write_coco(self, file: TextIO, journals: Journals, counts: Counter[str]) -> None:
         labels = ({"image_id": r["index"] + 1, **_outlined(each)} for r in journals for each in r["annotations"])
@@ -143,14 +141,14 @@ class Output:
         held_out = range(min(VALIDATION, count) - 1, count, VALIDATION)
         for side, split in enumerate(SPLITS):
             records = (r for r in journals if (r["index"] // blends in held_out) == side or count == 1)
-            with self._lists.writing(self.path / split) as scratch:
+            with self._final_files.writing(self.path / split) as scratch:
                 _write_text(scratch, (f"./images/{r['name']}{self.suffix}\n" for r in records))
-        with self._lists.writing(self.path / "data.yaml") as scratch:
+        with self._final_files.writing(self.path / "data.yaml") as scratch:
             _write_text(scratch, [yolo.data_yaml(self.dataset.categories, SPLITS)])
 
 
 def _outlined(label: Record) -> Record:
-    """A journal's label as COCO tools need it. They cannot draw an empty segmentation, so a box is its own outline."""
+    """Give a label that has only a box that box as its outline, since COCO tools cannot draw an empty one."""
     if label["segmentation"]:
         return label
     x, y, width, height = label["bbox"]

@@ -6,6 +6,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from fastfill.io.ledger import LEDGER
+
 COLOURS = {"ring": (250, 0, 0), "bar": (0, 250, 0), "junk": (250, 250, 0)}
 BLUE = (0, 0, 200)
 
@@ -18,6 +20,12 @@ def shape_of(name):
 def put(path, pixels, **options):
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     Image.fromarray(pixels).save(path, **options)
+
+
+def contents(folder):
+    """The bytes of a dataset's files, without the records of how they were written."""
+    files = (path for path in Path(folder).rglob("*") if path.is_file() and path.parent.name != "journal")
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files if path.name != LEDGER}
 
 
 def photo_of(name):

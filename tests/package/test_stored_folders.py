@@ -7,11 +7,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from commands import STORED
 from fill_helpers import box
 from pycocotools.coco import COCO
 
 from fastfill.inpaint import annotation
 from fastfill.inpaint.segmenters.segmentation import numbered
+from fastfill.paste import generate, generate_static
 
 PASTE = "paste --objects objects --backgrounds coco --size 64x48 --per-scene 0 0 --blend none --workers 0 -o pasted"
 ANNOTATE = "annotate photos -o labelled --segmenter head"
@@ -24,7 +26,7 @@ class AllSky:
 
 @pytest.fixture(autouse=True)
 def _unpacked(tmp_path, monkeypatch):
-    with tarfile.open(Path(__file__).parents[1] / "stored/folders-1.tar.gz") as archive:
+    with tarfile.open(STORED / "folders-1.tar.gz") as archive:
         archive.extractall(tmp_path, filter="data")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(annotation, "load_segmenter", lambda *_: AllSky())
@@ -42,6 +44,12 @@ def test_paste_static_resumes(cli):
     assert "1 of 2 frames are there already" in cli(
         "paste-static frames --masks masks --blend none --count 2 -o static"
     )
+
+
+def test_both_resume_from_python_however_the_size_was_typed():
+    Path("pasted/paste.json").write_text(Path("pasted/paste.json").read_text().replace("64x48", "064X48"))
+    assert generate("objects", "coco", 2, "pasted", size=(64, 48), per_scene=(0, 0), blend="none").written == 1
+    assert generate_static("frames", "static", masks="masks", blend="none", count=2).written == 1
 
 
 def test_annotate_resumes_and_removes_only_its_own(cli):

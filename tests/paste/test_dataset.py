@@ -224,14 +224,14 @@ def test_loaders_workers_and_pickles_give_the_same_samples(make):
 
 def test_with_a_gpu_the_main_process_fills_a_whole_batch_at_once(make, monkeypatch):
     dataset, sizes = make(blend="inpaint"), []
-    expected = list(dataset)
+    expected, filler = list(dataset), dataset.renderer.filler()
 
-    def run(sheets, run=dataset.filler._run):
+    def run(sheets, run=filler._run):
         sizes.append(len(sheets.pixels))
         return run(sheets)
 
     monkeypatch.setattr("fastfill.paste.seams.GPU_BATCH", 4)
-    dataset.filler.on_gpu, dataset.filler._run = True, run
+    filler.on_gpu, filler._run = True, run
     ((images, _),) = dataset.batches(4, workers=1)
     assert sizes == [4] and all((a.int() - b).abs().max() <= 1 for a, (b, _) in zip(images, expected, strict=True))
 

@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -9,18 +10,17 @@ import yaml
 from fill_helpers import box, noise, small_model
 from hypothesis import given
 from hypothesis import strategies as st
-from paste_helpers import COLOURS, photo_of, put, shape_of, write_coco, write_sources
+from paste_helpers import COLOURS, contents, photo_of, put, shape_of, write_coco, write_sources
 from PIL import Image
 from pycocotools import mask as coder
 from pycocotools.coco import COCO
 from sample_datasets import write_panoptic
 from tiny_networks import save_resnet
 
-from fastfill.cli import tuning
+from fastfill import InputError
 from fastfill.data.datasets.yolo import polygon
-from fastfill.io.ledger import LEDGER
 from fastfill.models.file import load_model
-from fastfill.paste import PasteConfig, PasteDataset
+from fastfill.paste import PasteConfig, PasteDataset, fine_tuning, fingerprints, generate
 from fastfill.paste.labelled_images import LabelledImages
 
 USUAL = "--objects objects --backgrounds backgrounds --size 64x48 --model m.safetensors --device cpu --workers 0"
@@ -36,11 +36,6 @@ def run(tmp_path, monkeypatch, cli):
         return cli(f"paste {usual} {options}", status=status)
 
     return run
-
-
-def contents(folder):
-    files = (path for path in Path(folder).rglob("*") if path.is_file() and path.parent.name != "journal")
-    return {path.relative_to(folder): path.read_bytes() for path in files if path.name != LEDGER}
 
 
 def test_coco_files_hold_the_datasets_scenes(run):
@@ -116,6 +111,34 @@ def test_workers_shards_resuming_and_saved_settings_all_give_the_same_files(run)
         assert contents(folder) == expected, folder
 
 
+def test_python_and_the_command_resume_each_others_folders(run, capsys):
+    options, events = "--rotation 20 --category ring --category bar --blend inpaint,none", []
+    given = {"rotation": 20, "category": ["ring", "bar"], "blend": ("none", "inpaint"), "model": Path("m.safetensors")}
+
+    def call(count, out):
+        config = PasteConfig(size=(64, 48))
+        return generate(Path("objects"), "backgrounds", count, out, config, workers=0, progress=events.append, **given)
+
+    run(f"{options} --count 1 -o first")
+    result = call(np.int64(3), "first")
+    assert (result.folder, result.images, result.written, result.missing) == (Path("first"), 6, 4, 0)
+    assert result.counts == json.loads(Path("first/instances.json").read_text())["info"]["counts"]
+    assert [(event.done, event.total) for event in events if event.task] == [(done, 4) for done in range(5)]
+    call(1, "second")
+    assert capsys.readouterr() == ("", "")
+    assert "2 of 6 images are there already" in run(f"{options} --count 3 -o second")
+    generate(out="again", workers=0, **json.loads(Path("first/paste.json").read_text())["settings"])
+    assert contents("first") == contents("second") == contents("again")
+
+
+def test_python_refuses_unknown_and_misplaced_settings(run):
+    for settings, cause in ({"rotaton": 3}, "unknown setting rotaton"), ({"gap": "2"}, "`gap` must be a whole number"):
+        with pytest.raises(InputError, match=cause):
+            generate("objects", "backgrounds", 1, "out", **settings)
+    with pytest.raises(InputError, match="`fine_tune` needs an output folder"):
+        PasteDataset("objects", "backgrounds", 1, PasteConfig(fine_tune=1))
+
+
 def test_a_folder_is_never_mixed_with_another_run(run):
     run("--count 2 -o out")
     before = contents("out")
@@ -147,6 +170,21 @@ def test_sources_may_move_but_not_change_at_the_same_size(run, edited):
     else:
         flip_a_bit(max(path.iterdir()) if (path := Path("new", edited)).is_dir() else path)
     assert "fingerprint of the contents of" in run(f"{options.format('new')} --count 3", 1)
+
+
+def test_sources_are_read_again_only_if_a_file_may_have_changed(run, monkeypatch):
+    read, digest_of, options = [], fingerprints.digest_of, "--count 1 --blend none -o out"
+    monkeypatch.setattr(fingerprints, "digest_of", lambda path: read.append(path) or digest_of(path))
+    put(path := Path("backgrounds/b.bmp"), noise(48, 64, 3))
+    for settle_seconds, files in (3600, 4), (0, 4), (0, 0):  # the first run finds the files too new to be trusted
+        monkeypatch.setattr(fingerprints, "SETTLE_SECONDS", settle_seconds)
+        read.clear()
+        run(options)
+        assert len(read) == files
+    status = path.stat()
+    flip_a_bit(path)
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+    assert "contents of the backgrounds" in run(options, 1) and len(read) == 2
 
 
 def test_a_shard_of_other_sources_is_made_again_when_merged(run):
@@ -186,10 +224,15 @@ def test_numbered_masks_are_objects_and_never_backgrounds(run):
         ("--objects nowhere", "does not exist"),
         ("--category rng", "the nearest are ring"),
         ("--min-side 99", "under 99 px"),
-        ("--blend soft", "blend must be all, or some of"),
+        ("--blend soft", "--blend must be all, or some of"),
         ("--scale 0.5 0.2", "the lower first"),
         ("--rotation nan", "from 0 to 180"),
         ("--size 99999x64", "16 to 8192"),
+        ("--size 64", "like 640x480"),
+        ("--format voc", "--format must be one of"),
+        ("--count 0", "--count must be"),
+        ("--workers -1", "--workers must be"),
+        ("--blend none --fine-tune 1", "is for the blend inpaint"),
         ("--shard 0/2", "K from 1 to N"),
         ("--model none.safetensors", "no such model file"),
         ("--fine-tune 1 --shard 1/2", "each shard would train another model"),
@@ -240,7 +283,7 @@ def test_the_cut_paste_learn_dataset_is_read_from_its_root(run):
 def test_fine_tuning_trains_once_and_its_model_fills_the_seams(run, monkeypatch):
     losses = {"backbone": save_resnet("resnet"), "perceptual": [1.0], "projected": 0, "patch": 0}
     for section, changes in {"loss": losses, "data": {"size": 32}}.items():
-        monkeypatch.setitem(tuning._SETTINGS, section, tuning._SETTINGS[section] | changes)
+        monkeypatch.setitem(fine_tuning._SETTINGS, section, fine_tuning._SETTINGS[section] | changes)
     put("backgrounds/blue.png", noise(48, 64, 3))
     run("--count 1 --fine-tune 0.001 -o out")
     before, after = (load_model(path).state_dict() for path in ("m.safetensors", "out/inpainter/model.safetensors"))

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import sys
 from pathlib import Path
 
 import cv2
@@ -11,17 +10,18 @@ import pytest
 from fill_helpers import noise, small_model
 from hypothesis import given
 from hypothesis import strategies as st
-from paste_helpers import COLOURS, put, shape_of
+from paste_helpers import COLOURS, contents, put, shape_of
 from PIL import Image
 from pycocotools.coco import COCO
 from scipy import ndimage
 
 from fastfill.errors import InputError
+from fastfill.paste import StaticConfig, StaticResult, generate_static
 from fastfill.paste.blends import Patch
-from fastfill.paste.config import PasteConfig
 from fastfill.paste.static.camera import fit_background, observe
 from fastfill.paste.static.footage import Footage, pair_masks, read_foreground
 from fastfill.paste.static.frames import place_objects
+from fastfill.train import FitResult
 
 FRAMES = 12
 BACKGROUND = noise(80, 160, 3) // 8 + np.array([60, 60, 160], np.uint8)
@@ -69,7 +69,7 @@ def images(folder):
     return [np.asarray(Image.open(path)) for path in sorted(Path(folder).iterdir())]
 
 
-def contents(folder):
+def frame_files(folder):
     return {path.name: path.read_bytes() for path in Path(folder).glob("*/*")}
 
 
@@ -78,7 +78,7 @@ def test_labels_follow_the_pixels_and_only_the_gap_is_inpainted(run):
     run("frames --masks masks --gap 3 --per-scene 1 1 -o out")
     assert np.array_equal(Image.open("out/background.png"), BACKGROUND)
     assert Path("out/temporalROI.txt").read_text() == "1 3\n" and Path("out/preview.jpg").exists()
-    assert sorted(contents("out"))[::3] == ["gt000001.png", "in000001.png"]
+    assert sorted(frame_files("out"))[::3] == ["gt000001.png", "in000001.png"]
     for hard, filled, labels in zip(*map(images, ("hard/input", "out/input", "out/groundtruth")), strict=True):
         pasted = (hard != BACKGROUND).any(2)
         assert np.array_equal(labels, np.select([pasted, ndimage.distance_transform_edt(~pasted) <= 3], [255, 170]))
@@ -147,7 +147,7 @@ def test_a_video_and_frames_as_users_save_them_give_the_same_dataset(run):
     sources = ("frames --masks masks", "rtsp:caf\udce9%d.avi --masks masks", "odd --masks odd", "cdnet --masks masks")
     for number, source in enumerate(sources):
         run(f"{source} --blend gaussian --frames 7 -o out{number}")
-        assert contents(f"out{number}") == contents("out0")
+        assert frame_files(f"out{number}") == frame_files("out0")
 
 
 def test_in_cdnets_labels_only_moving_pixels_are_objects(tmp_path):
@@ -170,7 +170,7 @@ def test_nearer_objects_hide_no_more_than_the_limit(seed, limit):
     random = np.random.default_rng(seed)
     places = random.integers(0, 30, (6, 2)).tolist()
     objects = [Patch.cut(noise(32, 32, 3), shape_of(random.choice(["ring", "bar"])), *place) for place in places]
-    patches, skipped = place_objects(objects, PasteConfig(per_scene=(5, 5), occlusion=limit), random)
+    patches, skipped = place_objects(objects, StaticConfig(per_scene=(5, 5), occlusion=limit), random)
     owner = np.full((64, 64), -1)
     for number, patch in enumerate(patches):
         owner[patch.box.slices][patch.mask] = number
@@ -185,14 +185,24 @@ def test_a_run_resumes_and_grows_but_does_not_mix_settings(run):
     Path("out/groundtruth/gt000002.png").rename(f"out/groundtruth/.{'0' * 32}.partial")
     Path("frames").rename("moved")
     assert "2 of 10 frames are there already" in run("moved --count 10 -o out")
-    assert contents("out") == contents("whole")
+    assert frame_files("out") == frame_files("whole")
     assert "more scenes than --count" in run("moved -o out", 1)
     assert "--seed was 0 and is now 1" in run("moved --count 10 --seed 1 -o out", 1)
     put("moved/f3.png", BACKGROUND)
     assert "the fingerprint of the footage" in run("moved --count 10 -o out", 1)
     assert json.loads(Path("out/paste-static.json").read_text())["settings"]["seed"] == 0
     run("moved --seed 1 -o other")
-    assert contents("other")["gt000001.png"] != contents("whole")["gt000001.png"]
+    assert frame_files("other")["gt000001.png"] != frame_files("whole")["gt000001.png"]
+
+
+def test_python_and_the_command_resume_each_others_folders_with_any_workers(run):
+    config, given = StaticConfig(image_format="png"), {"model": Path("m.safetensors"), "device": "cpu"}
+    run("frames -o first --workers 0")
+    result = generate_static(Path("frames"), "first", config, count=7, workers=2, **given)
+    assert result == StaticResult(Path("first"), written=4, skipped=result.skipped, scene=None)
+    generate_static("frames", "second", config, count=2, **given)
+    assert "2 of 7 frames are there already" in run("frames --count 7 -o second --workers 0")
+    assert contents("first") == contents("second")
 
 
 def test_a_region_of_interest_that_the_user_drew_stays(run):
@@ -223,11 +233,17 @@ def test_the_scene_is_a_coco_dataset_and_fine_tuning_gets_it(run, monkeypatch):
     asked, runtime = [], small_model().runtime
     tuned = type(runtime.generator)(runtime.config)
     type(runtime)(tuned, "cpu").save("tuned.safetensors")
-    command = sys.modules["fastfill.cli.paste_static"]
-    monkeypatch.setattr(command, "fine_tuned", lambda *given: asked.append(given) or "tuned.safetensors")
+
+    def fit(dataset, out, config, **options):
+        asked.append((dataset, out, config["minutes"], config["init"], options["device"], config["seed"]))
+        return FitResult(len(asked) > 1, Path("tuned.safetensors"), 8)
+
+    monkeypatch.setattr("fastfill.paste.fine_tuning.fit", fit)
+    run("frames --masks masks --fine-tune 2 -o out", 130)  # a signal stops the first training
+    assert not Path("out/input").exists()
     run("frames --masks masks --fine-tune 2 -o out")
     run("frames --masks masks --model tuned.safetensors -o given")
-    assert asked == [([Path("out/scene")], Path("out"), 2, "m.safetensors", "cpu", 0)]
+    assert asked == [(Path("out/scene"), Path("out/inpainter"), 2, "m.safetensors", "cpu", 0)] * 2
     assert np.array_equal(images("out/input"), images("given/input"))
 
 
@@ -248,6 +264,7 @@ def test_the_scene_is_a_coco_dataset_and_fine_tuning_gets_it(run, monkeypatch):
         ("frames --masks small", "is 9x8, but the frames are 160x80"),
         ("frames --background small/f1.png", "is 9x8, but the frames are 160x80"),
         ("v.avi --masks small", "each of its 12 frames; small has 1"),
+        ("frames --stop 0", "--stop must be"),
         ("frames --blend all", "--blend must be one of"),
         ("frames --blend none --fine-tune 1", "are for the blend inpaint"),
         ("frames --per-scene 3 1", "the lower first"),

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain
 from pathlib import Path
 
@@ -33,11 +34,16 @@ class Camera:
     unsteady: int
     """Frames that were left out because most of the image had changed."""
 
+    @cached_property
+    def patches(self) -> list[Patch]:
+        """The objects of all frames."""
+        return list(chain.from_iterable(self.objects.values()))
+
     @property
     def fingerprint(self) -> str:
         """A digest that changes with anything that is pasted, but not when the footage is moved."""
         digest = hashlib.sha256(self.background.tobytes())
-        for patch in chain.from_iterable(self.objects.values()):
+        for patch in self.patches:
             digest.update(repr(patch.box).encode() + patch.mask.tobytes() + patch.colour.tobytes())
         return digest.hexdigest()[:16]
 
