@@ -1,93 +1,12 @@
 """fastfill doctor"""
 
-import importlib.metadata
-import platform
-import re
-
-from fastfill import __version__
-from fastfill.errors import InputError, extras, pip_line, require
-
-HIDDEN_EXTRAS = ("dev", "bench")  # for work on fastfill itself
+from fastfill.cli.console import show
 
 
 def doctor() -> None:
     """Show which kernels, devices and extras are active, and how to get the rest."""
-    import torch
+    from fastfill.deploy.diagnostics import diagnose
 
-    from fastfill.ops.backend import status
-
-    report = {
-        "fastfill": f"{__version__} on Python {platform.python_version()}, {platform.system()} {platform.machine()}",
-        "PyTorch": f"{torch.__version__}, {torch.get_num_threads()} CPU threads",
-        "GPU": _gpus(),
-        **status(),
-        "bundled model": _bundled_model(),
-        "ONNX Runtime": _onnx_runtime(),
-        "TensorRT": _tensorrt(),
-        **_extras(),
-    }
+    report = diagnose()
     width = max(map(len, report))
-    for name, finding in report.items():
-        print(f"{name:<{width}}  {finding}")
-
-
-def _gpus() -> str:
-    import torch
-
-    if torch.cuda.is_available():
-        cards = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
-        return "; ".join(f"cuda:{i} {card.name}, {card.total_memory / 2**30:.0f} GiB" for i, card in enumerate(cards))
-    if torch.version.cuda is None:
-        return "none: this PyTorch is built without CUDA; for an NVIDIA GPU, install one built with it"
-    return f"none: PyTorch is built for CUDA {torch.version.cuda} but finds no GPU; check the driver with nvidia-smi"
-
-
-def _bundled_model() -> str:
-    from fastfill.models.file import load_model
-
-    try:
-        generator = load_model()
-    except InputError as error:
-        return f"{error}; reinstall fastfill, or pass --model"
-    count, config = sum(parameter.numel() for parameter in generator.parameters()), generator.config
-    return f"{count / 1e6:.1f}M parameters, working size {config.size} px, guides: {', '.join(config.guides)}"
-
-
-def _onnx_runtime() -> str:
-    try:
-        library = require("onnxruntime", "onnx")
-    except InputError as error:
-        return str(error)
-    gpu = "CUDAExecutionProvider" in library.get_available_providers()
-    return f"{library.__version__}, on {'CUDA and the CPU' if gpu else 'the CPU (onnxruntime-gpu adds CUDA)'}"
-
-
-def _tensorrt() -> str:
-    import torch
-
-    from fastfill.runtime.tensorrt.library import find_tensorrt
-
-    try:
-        trt = find_tensorrt()
-    except InputError as error:
-        return str(error)
-    if torch.cuda.is_available():
-        return trt.name
-    return f"{trt.name}, which needs a GPU to {'run engines, but builds them' if trt.rtx else 'build or run engines'}"
-
-
-def _extras() -> dict[str, str]:
-    report = {}
-    for extra, requirements in extras().items():
-        if not requirements:
-            report[f"extra {extra}"] = "not available on this platform"
-        elif extra not in HIDDEN_EXTRAS:
-            missing = [requirement for requirement in requirements if not _installed(requirement)]
-            report[f"extra {extra}"] = f"incomplete; run: {pip_line(missing)}" if missing else "installed"
-    return report or {"extras": "unknown, because fastfill is run from its source; install it with: pip install ."}
-
-
-def _installed(requirement: str) -> bool:
-    """A build for CUDA 13 serves as well as the one for 12, and the two would overwrite each other's files."""
-    name = re.split(r"[^\w.-]", requirement)[0]
-    return any(list(importlib.metadata.distributions(name=each)) for each in {name, name.replace("-cu12", "-cu13")})
+    show("\n".join(f"{name:<{width}}  {finding}" for name, finding in report.items()))

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from fastfill.cli.console import show
 from fastfill.cli.export import parse_size
 from fastfill.cli.options import Device
 
@@ -23,15 +24,14 @@ def latency(
 
     found = measure(model, device, shape, runs)
     if as_json:
-        print(json.dumps(found, indent=2))
-        return
+        return show(json.dumps(found, indent=2))
     network, fill = found["network"], found["fill"]
     rows = {
         f"network, {network['batch']} of {network['size']}": network,
         f"fill, {fill['size']} (network at {', '.join(fill['passes'])})": fill,
     }
     width = max(map(len, rows))
-    print(f"{found['runtime']}, {found['threads']} CPU threads; loaded in {found['load_ms']:.0f} ms")
-    print(f"{f'ms, {runs} runs':<{width}} {'p50':>9} {'p99':>9} {'first':>9}")
+    show(f"{found['runtime']}, {found['threads']} CPU threads; loaded in {found['load_ms']:.0f} ms")
+    show(f"{f'ms, {runs} runs':<{width}} {'p50':>9} {'p99':>9} {'first':>9}")
     for name, times in rows.items():
-        print(f"{name:<{width}} {times['p50_ms']:9.1f} {times['p99_ms']:9.1f} {times['first_ms']:9.1f}")
+        show(f"{name:<{width}} {times['p50_ms']:9.1f} {times['p99_ms']:9.1f} {times['first_ms']:9.1f}")

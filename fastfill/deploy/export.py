@@ -1,4 +1,4 @@
-"""Export, check, and only then write."""
+"""Exporting a model. The result is checked against its source before the file is written."""
 
 import os
 import time
@@ -14,8 +14,9 @@ from fastfill.deploy.onnx.generator import to_onnx
 from fastfill.errors import InputError
 from fastfill.inpaint import load
 from fastfill.io.files import atomic
+from fastfill.progress import Callback
 from fastfill.runtime.devices import choose_device
-from fastfill.runtime.onnx import OnnxRuntime, read_header, read_onnx
+from fastfill.runtime.onnx.exports import OnnxRuntime, read_header, read_onnx
 from fastfill.runtime.pytorch import TorchRuntime
 from fastfill.runtime.tensorrt.builder import BuildOptions, build_engine, builder_for
 from fastfill.runtime.tensorrt.engine import EngineRuntime
@@ -25,6 +26,8 @@ SAMPLE_SHAPE = (1, 64, 96)
 
 @dataclass(frozen=True)
 class Report:
+    """What `export_model` wrote, and how closely it matched its source."""
+
     half: bool
     onnx_error: float | None
     """The largest difference from PyTorch, in levels of 255, unless the source was already an ONNX file."""
@@ -42,17 +45,19 @@ def export_model(
     batch: int | None = None,
     build: BuildOptions | None = None,
     device: str | torch.device | None = None,
+    progress: Callback | None = None,
 ) -> Report:
     """Write `model` to the .onnx or .engine file `out`. By default the first is in fp32 and the second in fp16.
 
     `size` = (height, width) and `batch` fix what is otherwise free. An engine's `model` may be an exported .onnx file.
+    `progress` is told of the phases of an engine's build.
     """
     out, build = Path(out).expanduser(), build or BuildOptions()
     engine, source = out.suffix.lower() == ".engine", Path(model or "").expanduser()
     if out.is_dir() or not (engine or out.suffix.lower() == ".onnx"):
         raise InputError(f"{out}: name a file that ends in .onnx or .engine")
     if not engine and (build != BuildOptions() or device is not None):
-        raise InputError("--profile, --max-batch, --workspace and --device are for an .engine file")
+        raise InputError("profiles, `max_batch`, `workspace` and `device` are for an .engine file")
     if source.suffix.lower() == ".engine" or (source.suffix.lower() == ".onnx" and not engine):
         raise InputError(f"{source} is already exported; give the .safetensors file that it came from")
     place = choose_device(device)
@@ -64,7 +69,7 @@ def export_model(
         graph = read_onnx(source)
         stored = read_header(source, graph)[2]
         if size or batch or half not in (None, stored):
-            raise InputError(f"--precision, --size and --batch were settled when {source} was exported")
+            raise InputError(f"the precision, `size` and `batch` were settled when {source} was exported")
         half, error, reference = stored, None, OnnxRuntime(source, graph, "cpu").run
     else:
         runtime, half = load(model, "cpu").runtime, engine if half is None else half
@@ -76,10 +81,12 @@ def export_model(
         _write(out, graph.SerializeToString())
         return Report(half, error)
     start = time.perf_counter()
-    plan = build_engine(out, graph, build, place)
+    serialized = build_engine(out, graph, build, place, progress)
     seconds = time.perf_counter() - start
-    engine_error = checks.compare(EngineRuntime(out, plan, place), reference, half) if place.type == "cuda" else None
-    _write(out, plan)
+    engine_error = (
+        checks.compare(EngineRuntime(out, serialized, place), reference, half) if place.type == "cuda" else None
+    )
+    _write(out, serialized)
     return Report(half, error, engine_error, seconds)
 
 

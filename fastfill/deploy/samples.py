@@ -1,4 +1,4 @@
-"""The pictures on which exports are checked and timed."""
+"""The images on which exports are checked and timed."""
 
 import base64
 import io
@@ -16,25 +16,26 @@ PHOTO = Path(__file__).with_name("sample.jpg")  # examples/photo.jpg (SpaceX, pu
 
 
 def photo(height: int, width: int) -> np.ndarray:
+    """Return the sample image as uint8 [H, W, 3]."""
     with Image.open(PHOTO) as image:
         return np.array(image.resize((width, height)))
 
 
 def mask(height: int, width: int) -> np.ndarray:
-    """An ellipse, off the centre, over 12% of the picture."""
+    """Return uint8 [H, W]: an off-centre ellipse that covers 12% of the image."""
     plane = np.zeros((height, width), np.uint8)
     return cv2.ellipse(plane, (width * 3 // 5, height // 2), (width // 6, height * 23 // 100), 0, 0, 360, (255,), -1)
 
 
 def feed(shape: tuple[int, ...], latent: int, flat: int | None = None, guided: bool = False) -> Feed:
-    """Inputs of `shape` = (batch, height, width): the photo, or one `flat` level."""
+    """Return an export's inputs of `shape` = (batch, height, width), with the sample image or one `flat` level."""
     batch, height, width = shape
-    random, picture = np.random.default_rng(0), photo(height, width)
+    random, pixels = np.random.default_rng(0), photo(height, width)
     guide = np.zeros((3, height, width), np.uint8)
     if guided:
-        guide[0] = picture[..., 2] // 32 * (len(NAMES) // 8)
-        guide[1:] = [np.where(cv2.Canny(picture, level, 2 * level), LINE, NO_LINE) for level in (150, 50)]
-    image = np.float32(picture) if flat is None else np.full(picture.shape, flat, np.float32)
+        guide[0] = pixels[..., 2] // 32 * (len(NAMES) // 8)
+        guide[1:] = [np.where(cv2.Canny(pixels, level, 2 * level), LINE, NO_LINE) for level in (150, 50)]
+    image = np.float32(pixels) if flat is None else np.full(pixels.shape, flat, np.float32)
     shared = {"image": image, "mask": mask(height, width), "guide": guide}
     return {name: np.stack([plane] * batch) for name, plane in shared.items()} | {
         "latent": random.standard_normal((batch, latent), np.float32),
@@ -43,7 +44,7 @@ def feed(shape: tuple[int, ...], latent: int, flat: int | None = None, guided: b
 
 
 def as_text(pixels: np.ndarray) -> str:
-    """A PNG file in base64."""
+    """Encode pixels as a PNG file in base64."""
     file = io.BytesIO()
     Image.fromarray(pixels.astype(np.uint8)).save(file, "PNG")
     return base64.b64encode(file.getvalue()).decode()

@@ -7,7 +7,7 @@ from fastfill.io.panoptic import Panoptic
 
 
 class PanopticScores:
-    """Accumulates scores over images, by class. Void pixels count for nothing, and a crowd is neither found nor missed."""
+    """Sums scores over images, by class. Void pixels count for nothing, and a crowd is neither found nor missed."""
 
     def __init__(self) -> None:
         self.sums = np.zeros((7, len(NAMES) + 1))

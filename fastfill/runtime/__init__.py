@@ -1,4 +1,4 @@
-"""What runs the network on one crop: PyTorch, ONNX Runtime or TensorRT."""
+"""Runtimes, which run the network on one crop: PyTorch, ONNX Runtime and TensorRT."""
 
 import os
 from typing import Protocol
@@ -7,7 +7,7 @@ from torch import Tensor
 
 # The crops that a runtime is given, in fractions of the model's working size.
 CONTEXT = 0.25  # known pixels taken on each side of a hole
-LARGEST_PASS = 2.5  # one crop, with its padding, has at most the pixels of a square of this side
+LARGEST_CROP = 2.5  # one crop, with its padding, has at most the pixels of a square of this side
 
 
 class Config(Protocol):
@@ -24,6 +24,8 @@ class Config(Protocol):
 
 
 class Runtime(Protocol):
+    """Runs a network on one crop."""
+
     description: str
     """The library and the device, for people to read."""
     on_gpu: bool
@@ -32,6 +34,10 @@ class Runtime(Protocol):
     def config(self) -> Config: ...
 
     def __call__(self, image: Tensor, hole: Tensor, guide: Tensor | None, latent: Tensor, noise: Tensor) -> Tensor:
-        """As `Generator.forward`, with CPU tensors in and fp32 on the CPU out. Any thread may call this."""
+        """Fill a batch of crops, and return fp32 [N, 3, H, W]. Tensors are on the CPU. Any thread may call this.
+
+        `image` is [N, 3, H, W] in [-1, 1], `hole` [N, 1, H, W], `guide` uint8 [N, 3, H, W], `latent` [N, latent] and
+        `noise` [N, 2, H, W].
+        """
 
     def save(self, path: str | os.PathLike[str]) -> None: ...

@@ -10,12 +10,12 @@ _FORKED = 'CUDA cannot be used in a forked process; start processes with multipr
 
 
 def forked_after_cuda() -> bool:
-    """Whether this process was forked from one that had started CUDA, which then cannot be used here."""
+    """Return whether this process was forked from one that had started CUDA, which then cannot be used here."""
     return torch.cuda._is_in_bad_fork()
 
 
 def choose_device(name: str | torch.device | None) -> torch.device:
-    """The named device, if it exists; by default a CUDA GPU where one can be used, and otherwise the CPU."""
+    """Return the named device, or refuse one that is absent. The default is a usable CUDA GPU, or else the CPU."""
     if name is None:
         if forked_after_cuda() and torch.cuda.is_available():
             warnings.warn(f"fastfill is running on the CPU: {_FORKED}", RuntimeWarning, stacklevel=1)

@@ -1,4 +1,4 @@
-"""What the runtimes of exported networks share: the inputs' layout, and fitting any crop to their sizes."""
+"""What the runtimes of exported networks share: the format of the inputs, and fitting any crop to their sizes."""
 
 import os
 from abc import ABC, abstractmethod
@@ -24,7 +24,7 @@ Feed = dict[str, np.ndarray]
 
 
 def input_shapes(shape: Sequence[Any], latent: int) -> dict[str, tuple[torch.dtype, list[Any]]]:
-    """The type and shape of every input that an export can have, from `shape` = (batch, height, width)."""
+    """Return the type and shape of every input that an export can have, from `shape` = (batch, height, width)."""
     batch, height, width = shape
     return {
         "image": (torch.uint8, [batch, height, width, 3]),
@@ -36,7 +36,7 @@ def input_shapes(shape: Sequence[Any], latent: int) -> dict[str, tuple[torch.dty
 
 
 def to_feed(image: Tensor, hole: Tensor, guide: Tensor | None, latent: Tensor, noise: Tensor) -> Feed:
-    """`Generator.forward`'s arguments as an export's inputs, but for the image, which is not yet rounded to uint8."""
+    """Convert `Generator.forward`'s arguments to an export's inputs. The image is not yet rounded to uint8."""
     feed = {
         "image": to_levels(image).permute(0, 2, 3, 1),
         "mask": (hole[:, 0] * 255).to(torch.uint8),
@@ -48,13 +48,13 @@ def to_feed(image: Tensor, hole: Tensor, guide: Tensor | None, latent: Tensor, n
 
 
 def from_feed(feed: Feed) -> tuple[Tensor, ...]:
-    """`Generator.forward`'s arguments."""
-    image, mask, *rest = (torch.from_numpy(feed[name]) for name in input_shapes((1, 1, 1), 1))
-    return from_levels(image).permute(0, 3, 1, 2), (mask[:, None] > 0).float(), *rest
+    """Convert an export's inputs to `Generator.forward`'s arguments."""
+    image, mask, guide, latent, noise = (torch.from_numpy(feed[name]) for name in input_shapes((1, 1, 1), 1))
+    return from_levels(image).permute(0, 3, 1, 2), (mask[:, None] > 0).float(), guide, latent, noise
 
 
 def to_levels(x: Tensor) -> Tensor:
-    """From [-1, 1] to [0, 255]."""
+    """Map [-1, 1] to [0, 255]."""
     return (x * 127.5 + 127.5).clamp(0, 255)
 
 
@@ -63,6 +63,7 @@ def to_bytes(levels: np.ndarray) -> np.ndarray:
 
 
 def from_levels(x: Tensor) -> Tensor:
+    """Map [0, 255] to [-1, 1]."""
     return x.float() / 127.5 - 1
 
 
@@ -82,15 +83,16 @@ class Sizes(NamedTuple):
 
     @classmethod
     def of(cls, sides: Sequence[object]) -> "Sizes":
-        """From an ONNX input's sides, of which only the ints are fixed."""
+        """Return the bounds for an ONNX input's sides, of which only the ints are fixed."""
         return cls(*(tuple(side if isinstance(side, int) else free for side in sides) for free in (1, ANY)))
 
     def reaches(self, shape: Sequence[int]) -> bool:
+        """Return whether `shape` is within the upper bounds."""
         return all(side <= high for side, high in zip(shape, self.most, strict=True))
 
 
 class ExportedRuntime(ABC):
-    """A crop that is too large for the network is filled in overlapping tiles, and one too small is mirrored."""
+    """Runs a network of limited sizes. A larger crop is filled in overlapping tiles, and a smaller is mirror-padded."""
 
     divisor = 1
     """The network takes only multiples of this."""
@@ -106,30 +108,30 @@ class ExportedRuntime(ABC):
 
     @abstractmethod
     def run(self, feed: Feed) -> np.ndarray:
-        """The filled images [N, H, W, 3], 0 to 255, for a size that the network takes. One thread at a time."""
+        """Return the filled images [N, H, W, 3], 0 to 255, for a size that the network takes. It is not thread-safe."""
 
     def __call__(self, image: Tensor, hole: Tensor, guide: Tensor | None, latent: Tensor, noise: Tensor) -> Tensor:
         shape = len(image), *image.shape[2:]
         if any(profile.reaches(shape) for profile in self.profiles):
-            return self._mirrored(to_feed(image, hole, guide, latent, noise))
+            return self._run_padded(to_feed(image, hole, guide, latent, noise))
         filled, todo = image.clone(), hole.clone()
         margins = (0, *[round(CONTEXT * self.config.size)] * 2)
         for tile in product(*map(_tiles, shape, self.sizes.most, margins)):
             (samples, rows, columns), (_, height, width) = zip(*tile, strict=True)
             window, kept = (samples, slice(None), rows, columns), (..., slice(height), slice(width))
-            share = todo[window][kept]
-            if share.any():
+            pending = todo[window][kept]
+            if pending.any():
                 planes = None if guide is None else guide[window]
-                fill = self._mirrored(to_feed(filled[window], todo[window], planes, latent[samples], noise[window]))
-                filled[window][kept] = torch.where(share > 0, fill[kept], filled[window][kept])
-                share.zero_()
+                fill = self._run_padded(to_feed(filled[window], todo[window], planes, latent[samples], noise[window]))
+                filled[window][kept] = torch.where(pending > 0, fill[kept], filled[window][kept])
+                pending.zero_()
         return filled
 
     def padded(self, shape: Sequence[int]) -> tuple[int, ...]:
-        """The smallest (batch, height, width) that holds `shape` and is not too small for the network."""
+        """Return the smallest (batch, height, width) that holds `shape` and is not too small for the network."""
         return tuple(map(max, (shape[0], *(side + -side % self.divisor for side in shape[1:])), self.sizes.least))
 
-    def _mirrored(self, feed: Feed) -> Tensor:
+    def _run_padded(self, feed: Feed) -> Tensor:
         batch, height, width = shape = feed["mask"].shape
         if (sides := self.padded(shape)) != shape:
             for name, (_, wanted) in input_shapes(sides, feed["latent"].shape[1]).items():
@@ -143,7 +145,7 @@ class ExportedRuntime(ABC):
 
 
 def _tiles(length: int, most: int, margin: int) -> Iterator[tuple[slice, int]]:
-    """Windows along an axis, each with how much of its fill is kept: all but the end, where it saw no context."""
+    """Yield windows along an axis, each with the length of its fill to keep: all but the end, which had no context."""
     for start in range(0, length - most, most - 2 * margin):
         yield slice(start, start + most), most - margin
     yield slice(max(length - most, 0), length), min(length, most)

@@ -17,7 +17,7 @@ from fastfill import InputError, ops
 from fastfill.deploy import checks
 from fastfill.deploy.onnx import placeholders, to_model
 from fastfill.deploy.onnx.generator import to_onnx
-from fastfill.runtime.onnx import OnnxRuntime
+from fastfill.runtime.onnx.exports import OnnxRuntime
 
 # From onnx-tensorrt's docs/operators.md, where each has been supported without a plugin since TensorRT 8.5.
 TENSORRT = {
@@ -78,7 +78,7 @@ def test_nothing_is_computed_that_is_constant_or_was_computed(kind):
 
 
 def traced(function, *shape):
-    """`function` of one fp32 tensor, run through ONNX."""
+    """Return `function`, which takes one fp32 tensor, as run through ONNX."""
     inputs = placeholders({"x": (torch.float32, shape)})
     with ops.use_backend("reference"):
         session = onnxruntime.InferenceSession(to_model({"y": function(inputs["x"])}, inputs).SerializeToString())
@@ -129,5 +129,5 @@ def test_an_overflow_that_onnx_runtime_would_hide_on_a_cpu_is_caught():
     generator = network(CONFIGS["like compact"])
     generator.decoder[-1].to_rgb.style.bias *= 6e4
     generator.decoder[-1].to_rgb.weight /= 6e4
-    with pytest.raises(InputError, match=r"nothing was written.*--precision fp32"):
+    with pytest.raises(InputError, match=r"nothing was written.*export it in fp32"):
         in_fp16(generator)

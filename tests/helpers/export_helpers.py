@@ -3,9 +3,12 @@
 import dataclasses
 import functools
 
+import pytest
 import torch
 
+from fastfill.deploy.export import export_model
 from fastfill.models.config import GatedConfig, GeneratorConfig
+from fastfill.models.file import save_model
 from fastfill.models.gated import GatedGenerator
 from fastfill.models.generator import Generator
 
@@ -18,7 +21,7 @@ CONFIGS = {
 
 
 def network(config):
-    """No weight is left at zero, so each reaches the result; and most of the result is in range, so errors show."""
+    """Build a generator with no zero weights, so that each matters, and a result mostly in range, so errors show."""
     with torch.random.fork_rng():
         torch.manual_seed(0)
         gated = isinstance(config, GatedConfig)
@@ -34,8 +37,21 @@ def small(kind):
     return network(CONFIGS[kind])
 
 
+@pytest.fixture(scope="session")
+def weights(tmp_path_factory):
+    path = tmp_path_factory.mktemp("export") / "model.safetensors"
+    save_model(small("like compact"), path)
+    return path
+
+
+@pytest.fixture(scope="session")
+def exported(weights):
+    export_model(weights.with_suffix(".onnx"), weights)
+    return weights.with_suffix(".onnx")
+
+
 def arguments(config, batch, height, width):
-    """For `forward`, with an image that uint8 holds exactly."""
+    """Return the arguments of `forward`, with an image that uint8 holds exactly."""
     random = torch.Generator().manual_seed(height * width)
     hole = torch.zeros(batch, 1, height, width)
     hole[:, :, height // 4 : 1 + height // 2, width // 3 : 1 + width * 2 // 3] = 1

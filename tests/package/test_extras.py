@@ -2,22 +2,19 @@
 
 import shlex
 import shutil
-import subprocess
 import sys
 from importlib import metadata
-from pathlib import Path
 from unittest import mock
 
 import pytest
 import tomlkit
+from commands import ROOT, python
 from packaging import markers
 from packaging.requirements import Requirement
 
-from fastfill.cli.doctor import _extras
+from fastfill.deploy.diagnostics import _extras
 from fastfill.errors import InputError, extras, install_line, require
 from fastfill.ops import gpu
-
-ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture(scope="module")
@@ -26,7 +23,7 @@ def distribution(tmp_path_factory):
     for name in ("pyproject.toml", "README.md"):
         shutil.copy(ROOT / name, folder)
     build = "from setuptools import build_meta; build_meta.prepare_metadata_for_build_wheel('.')"
-    subprocess.run([sys.executable, "-c", build], cwd=folder, check=True, capture_output=True)
+    python("-c", build, cwd=folder)
     return metadata.Distribution.at(next(folder.glob("*.dist-info")))
 
 

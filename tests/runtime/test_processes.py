@@ -14,14 +14,11 @@ import cv2
 import numpy as np
 import pytest
 import torch
-from export_helpers import small
 from fill_helpers import box, noise, small_model
 from segmenter_helpers import save_segmenter
 
 import fastfill
-from fastfill.deploy.export import export_model
 from fastfill.inpaint import Inpainter
-from fastfill.models.file import save_model
 from fastfill.processes import Lock
 from fastfill.runtime import pytorch as runtime
 from fastfill.runtime.tensorrt import engine as engines
@@ -31,12 +28,9 @@ needs_fork = pytest.mark.skipif("fork" not in multiprocessing.get_all_start_meth
 pytestmark = pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
 
 
-@pytest.fixture(scope="module")
-def files(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("models")
-    save_model(small("like compact"), folder / "m.safetensors")
-    export_model(folder / "m.onnx", folder / "m.safetensors")
-    return {"PyTorch": None, "ONNX": folder / "m.onnx"}
+@pytest.fixture
+def files(exported):
+    return {"PyTorch": None, "ONNX": exported}
 
 
 @pytest.fixture
@@ -50,7 +44,7 @@ def two_threads():
 
 
 def in_fork(function):
-    """What `function` returns in a forked process, which inherits it and so needs no pickle of it."""
+    """Return the result of `function` in a forked process, which inherits it and so needs no pickle of it."""
     results, sender = multiprocessing.Pipe(duplex=False)
     child = multiprocessing.get_context("fork").Process(target=lambda: sender.send(function()))
     with sender:
@@ -69,6 +63,7 @@ def test_a_forked_process_fills_after_the_parent_has(files, two_threads, kind):
     model = fastfill.load(files[kind], "cpu")
     *_, expected = (model.fill(PHOTO, HOLE) for _ in range(4))  # enough for a tape
     cv2.GaussianBlur(noise(1000, 1000), (9, 9), 0)
+    gc.collect()  # or the child would collect other tests' bare ONNX Runtime sessions, whose destructors hang there
 
     def child():
         filled, threads = model.fill(PHOTO, HOLE), (torch.get_num_threads(), cv2.getNumThreads())
@@ -148,16 +143,16 @@ def test_an_editor_is_copied_before_and_after_it_opens_its_models(tmp_path):
         assert np.array_equal(other.auto(PHOTO, HOLE).fill(), expected)
 
 
-def test_a_copy_of_an_engine_is_loaded_from_its_plan(tmp_path, monkeypatch):
-    def load(self, path, plan, device):
-        self.path, self._device, self._engine = path, device, SimpleNamespace(serialize=lambda: memoryview(plan))
+def test_a_copy_of_an_engine_is_loaded_from_its_serialized_engine(tmp_path, monkeypatch):
+    def load(self, path, data, device):
+        self.path, self._device, self._engine = path, device, SimpleNamespace(serialize=lambda: memoryview(data))
 
     monkeypatch.setattr(engines.EngineRuntime, "__init__", load)
-    (path := tmp_path / "m.engine").write_bytes(b"plan")
+    (path := tmp_path / "m.engine").write_bytes(b"engine")
     model = fastfill.load(path, "cuda:1")
     path.unlink()
     other = pickle.loads(pickle.dumps(model)).runtime
-    assert (other.path, other._device, other._engine.serialize()) == (path, "cuda:1", b"plan")
+    assert (other.path, other._device, other._engine.serialize()) == (path, "cuda:1", b"engine")
 
 
 def test_after_a_fork_the_default_gpu_gives_way_to_the_cpu_and_a_named_one_is_refused(monkeypatch):

@@ -34,14 +34,14 @@ def broadcast(a: Sequence[int], b: Sequence[int]) -> list[int]:
 
 
 def _promoted(*values: Any) -> list[Tensor]:
-    """Tensors, numbers and sizes, in the tensors' common type."""
+    """Cast tensors, numbers and sizes to the tensors' common type."""
     dtype = reduce(torch.promote_types, [value.dtype for value in values if isinstance(value, Tensor)])
     return [cast(value if isinstance(value, Tensor) else number(value), dtype) for value in values]
 
 
 def binary(op: str, *operands: Any) -> Tensor:
     a, b = _promoted(*operands)
-    better = rewrites.product(a, operands[1]) if op == "Mul" else rewrites.total(a, b) if op == "Add" else None
+    better = rewrites.product(a, operands[1]) if op == "Mul" else rewrites.addition(a, b) if op == "Add" else None
     return node(op, a, b, shape=broadcast(a.shape, b.shape)) if better is None else better
 
 
@@ -107,7 +107,7 @@ def unflatten(x: Tensor, dim: int, sides: Sequence[int]) -> Tensor:
 
 @translates("getitem")
 def getitem(x: Traced, index: Any) -> Tensor:
-    """Slices, whole numbers and None."""
+    """Index with slices, integers and None."""
     index = index if isinstance(index, tuple) else (index,)
     cuts, cut_shape, shape = [], list(x.shape), list[int]()
     axes = iter(range(x.ndim))

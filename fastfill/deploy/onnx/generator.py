@@ -28,7 +28,10 @@ CONTRACT = {
 def to_onnx(
     generator: Any, half: bool = False, size: tuple[int, int] | None = None, batch: int | None = None
 ) -> onnx.ModelProto:
-    """`size` is (height, width); it and `batch` are free unless given. `half` computes as fp16 autocast does."""
+    """Trace a generator into an ONNX model.
+
+    `size` = (height, width) and `batch` are free unless given. `half` computes as fp16 autocast does.
+    """
     config = generator.config
     inputs = placeholders(input_shapes((batch or "batch", *(size or ("height", "width"))), config.latent))
     with torch.no_grad(), ops.use_backend("reference"), torch.autocast("cpu", torch.float16, half):
@@ -53,6 +56,6 @@ def _fill(generator: Any, image: Tensor, mask: Tensor, guide: Tensor, latent: Te
     # The generator would pad too, but only here do the sizes of its scales come out as formulas that simplify.
     height, width = mask.shape[1:]
     margin = [extra for side in (width, height) for extra in (0, round_up(side, generator.config.multiple) - side)]
-    picture, hole, guide, noise = (F.pad(x, margin, "replicate") for x in planes)
-    filled = generator(picture, hole, None if generator.config.guides == ("none",) else guide, latent, noise)
+    padded, hole, guide, noise = (F.pad(x, margin, "replicate") for x in planes)
+    filled = generator(padded, hole, None if generator.config.guides == ("none",) else guide, latent, noise)
     return to_levels(filled[:, :, :height, :width]).round().permute(0, 2, 3, 1).to(torch.uint8)

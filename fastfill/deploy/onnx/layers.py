@@ -21,7 +21,7 @@ def _pair(value: Pair) -> list[int]:
 
 
 def _window(x: Tensor, channels: int, kernel: Pair, stride: Pair, padding: Pair, dilation: Pair) -> dict[str, Any]:
-    """The shape and the attributes of an operator that slides a window."""
+    """Return the output shape and the attributes of an operator that slides a window."""
     k, s, p, d = map(_pair, (kernel, stride, padding, dilation))
     sides = [(x.shape[2 + i] + 2 * p[i] - d[i] * (k[i] - 1) - 1) // s[i] + 1 for i in (0, 1)]
     return {"shape": [x.shape[0], channels, *sides], "kernel_shape": k, "strides": s, "pads": p * 2, "dilations": d}
@@ -86,7 +86,7 @@ def pixel_shuffle(x: Tensor, k: int) -> Tensor:
 
 @translates("pixel_unshuffle")
 def pixel_unshuffle(x: Tensor, k: int) -> Tensor:
-    """Not SpaceToDepth, which orders the channels another way."""
+    """Reshape and transpose, because ONNX's SpaceToDepth orders the channels another way."""
     n, c, h, w = x.shape
     if k == 1:
         return x

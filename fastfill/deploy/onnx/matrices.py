@@ -11,18 +11,18 @@ from torch import Tensor
 from fastfill.deploy.onnx.traced import arange, number, translates
 
 
-def _waves(rows: int, columns: int, period: int) -> tuple[Tensor, Tensor]:
-    """cos and sin of 2 pi jk / period, over the root of the period."""
-    turns = arange(rows)[:, None] * arange(columns)
+def _dft_basis(rows: int, columns: int, period: int) -> tuple[Tensor, Tensor]:
+    """Return the DFT matrices cos and sin of 2 pi jk / period, divided by sqrt(period)."""
+    jk = arange(rows)[:, None] * arange(columns)
     length = number(period)
-    angle = (turns - (turns / length).floor() * length) * (2 * math.pi) / length  # whole turns would cost precision
+    angle = (jk - (jk / length).floor() * length) * (2 * math.pi) / length  # whole periods would cost precision
     return angle.cos() / length.sqrt(), angle.sin() / length.sqrt()
 
 
-def _down_columns(real: Tensor, imaginary: Tensor) -> tuple[Tensor, Tensor]:
-    """The complex transform along the height. With the parts swapped, going in and coming out, it is the inverse."""
+def _dft_along_height(real: Tensor, imaginary: Tensor) -> tuple[Tensor, Tensor]:
+    """Compute the complex DFT. Swapping the two parts, both going in and coming out, gives the inverse."""
     height = real.shape[2]
-    cos, sin = _waves(height, height, height)
+    cos, sin = _dft_basis(height, height, height)
     both = torch.cat([real, imaginary], 2)
     return torch.cat([cos, sin], 1) @ both, torch.cat([-sin, cos], 1) @ both
 
@@ -30,21 +30,21 @@ def _down_columns(real: Tensor, imaginary: Tensor) -> tuple[Tensor, Tensor]:
 @translates("rfft2")
 def rfft2(x: Tensor) -> Tensor:
     width = x.shape[3]
-    cos, sin = _waves(width, width // 2 + 1, width)
-    return torch.cat(_down_columns(x @ cos, x @ -sin), 1)
+    cos, sin = _dft_basis(width, width // 2 + 1, width)
+    return torch.cat(_dft_along_height(x @ cos, x @ -sin), 1)
 
 
 @translates("irfft2")
 def irfft2(spectrum: Tensor, width: int) -> Tensor:
-    imaginary, real = _down_columns(*spectrum.chunk(2, 1)[::-1])
-    cos, sin = _waves(width, width // 2 + 1, width)
+    imaginary, real = _dft_along_height(*spectrum.chunk(2, 1)[::-1])
+    cos, sin = _dft_basis(width, width // 2 + 1, width)
     twice = 2 * arange(width // 2 + 1)
     count = 1 + (twice * (number(width) - twice)).clamp(0, 1)  # a column stands for its mirror image too, if it has one
     return torch.cat([real, imaginary], 3) @ torch.cat([cos * count, -sin * count], 1).mT
 
 
 def _averages(count: int, length: int) -> Tensor:
-    """[count, length]: row i averages the samples that the interval from i to i + 1, of `count`, touches."""
+    """Return the pooling matrix [count, length]. Row i averages the samples that the i-th interval touches."""
     starts, samples = arange(count)[:, None] * number(length), arange(length) * count
     touched = (samples + count - starts).clamp(0, 1) * (starts + number(length) - samples).clamp(0, 1)
     return touched / touched.sum(1, keepdim=True)

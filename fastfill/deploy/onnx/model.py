@@ -17,7 +17,7 @@ OPSET, IR_VERSION = 18, 8
 
 
 def to_model(outputs: Mapping[str, Tensor], inputs: Mapping[str, Tensor]) -> onnx.ModelProto:
-    """The graph that leads to `outputs`, with those of `inputs` that it reads. The first has every free side."""
+    """Build the graph of `outputs`, with those `inputs` that it reads. The first input must have every free side."""
     opsets = [helper.make_opsetid("", OPSET)]
     model = onnx.ModelProto(
         ir_version=IR_VERSION, opset_import=opsets, producer_name="fastfill", producer_version=__version__
@@ -52,7 +52,7 @@ def to_model(outputs: Mapping[str, Tensor], inputs: Mapping[str, Tensor]) -> onn
 
 
 def _in_order(outputs: list[Tensor]) -> Iterator[Any]:
-    """Each tensor after its operands, from the last output. The graphs are too deep for recursion."""
+    """Yield each tensor after its operands, from the last output. The graphs are too deep for recursion."""
     seen, stack = {id(None)}, [(x, False) for x in outputs]
     while stack:
         x, ready = stack.pop()
@@ -68,7 +68,7 @@ def _label(side: int) -> int | str:
 
 
 def _sides(x: Tensor) -> dict[int | str, Tensor]:
-    """The free sides of x by name. They are read after a cast, the one operator that TensorRT 10 has for uint8."""
+    """Return the free sides of x by name. They are read after a Cast, TensorRT 10's only operator for uint8."""
     shape = node("Shape", x.float(), shape=[x.ndim], dtype=torch.int64)
     free = {axis: side for axis, side in enumerate(x.shape) if isinstance(side, Size)}
     return {_label(side): node("Gather", shape, torch.tensor([axis]), shape=[1]) for axis, side in free.items()}

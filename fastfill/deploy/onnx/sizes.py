@@ -34,7 +34,7 @@ class Size(int):
 
 
 def size(expression: sympy.Expr, example: int) -> int:
-    """A plain int if the expression is constant."""
+    """Return a `Size`, or a plain int if the expression is constant."""
     if expression.is_number:
         return int(expression)
     result = Size(example)
@@ -51,10 +51,10 @@ def formula(value: int) -> sympy.Expr:
 
 
 def same(a: Sequence[int], b: Sequence[int]) -> bool:
-    """Whether two shapes are equal for every input, and not only for the example."""
+    """Return whether two shapes are equal for every input, and not only for the example."""
     return list(map(formula, a)) == list(map(formula, b))
 
 
 def round_up(value: int, multiple: int) -> int:
-    """To a multiple, in a form whose halves simplify."""
+    """Round up to a multiple, with a formula that still simplifies when it is halved."""
     return (value + multiple - 1) // multiple * multiple

@@ -46,12 +46,12 @@ class Traced(Tensor):
         if name in _DESCRIPTIONS:
             return super().__torch_function__(func, types, args, kwargs)
         if name not in _TRANSLATIONS:
-            raise NotImplementedError(f"ONNX export has no translation of {name}; add one in fastfill/deploy/graph")
+            raise NotImplementedError(f"ONNX export has no translation of {name}; add one in fastfill/deploy/onnx")
         return _TRANSLATIONS[name](*args, **(kwargs or {}))
 
 
 def translates(*names: str) -> Callable[[Function], Function]:
-    """Register what stands for the PyTorch functions, methods and operators of these names."""
+    """Register the ONNX translation of the PyTorch functions, methods and operators of these names."""
 
     def register(function: Function) -> Function:
         _TRANSLATIONS.update(dict.fromkeys(names, function))
@@ -63,7 +63,7 @@ def translates(*names: str) -> Callable[[Function], Function]:
 def node(
     op: str, *operands: Any, shape: Sequence[int] | None = None, dtype: torch.dtype | None = None, **attributes: Any
 ) -> Traced:
-    """Shape and type are by default the first operand's."""
+    """Record an ONNX node. Its shape and type are by default those of the first operand."""
     sides = tuple(operands[0].shape if shape is None else shape)
     result = torch.empty([0] * len(sides), dtype=dtype or operands[0].dtype).as_subclass(Traced)
     result.op, result.operands, result.attributes, result.sides = op, operands, attributes, sides
@@ -75,7 +75,7 @@ def made_by(x: Any, *ops: str) -> bool:
 
 
 def placeholders(inputs: Mapping[str, tuple[torch.dtype, Sequence[int | str]]]) -> dict[str, Tensor]:
-    """A graph's inputs, from each one's type and shape. A side given by a name may be anything."""
+    """Make a graph's inputs from each one's type and shape. A side given by a name may be anything."""
     return {
         name: node("Input", shape=[unknown(s) if isinstance(s, str) else s for s in shape], dtype=dtype, name=name)
         for name, (dtype, shape) in inputs.items()
@@ -95,7 +95,7 @@ def reshaped(x: Any, shape: Sequence[int]) -> Tensor:
 
 
 def integers(values: Sequence[int]) -> Tensor:
-    """Sizes as a vector, such as a shape."""
+    """Return sizes, such as a shape, as an int64 vector."""
     parts: list[Tensor] = []
     for dynamic, group in groupby(values, lambda value: isinstance(value, Size)):
         run = list(group)
@@ -118,12 +118,12 @@ def _evaluated(expression: sympy.Expr) -> Tensor:
 
 
 def number(value: float) -> Tensor:
-    """A number or a size as fp32. With a plain tensor, PyTorch would take a bare size for its example."""
+    """Return a number or size as an fp32 tensor. Given a bare `Size`, PyTorch would use its example value."""
     return cast(integers([value]) if isinstance(value, Size) else torch.tensor(value), torch.float32)
 
 
 def arange(count: int) -> Tensor:
-    """0, 1, ... as fp32: a constant, unless the count is not one."""
+    """Return 0, 1, ... as fp32. It is a constant unless `count` is a `Size`."""
     if not isinstance(count, Size):
         return torch.arange(count, dtype=torch.float32)
     end = node("Squeeze", integers([count]), torch.tensor([0]), shape=[])

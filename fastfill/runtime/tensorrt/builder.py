@@ -12,19 +12,18 @@ from typing import Any
 
 import numpy as np
 import torch
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TimeElapsedColumn
 
 from fastfill.errors import InputError
 from fastfill.io.files import atomic
 from fastfill.models.config import GUIDE_KINDS
 from fastfill.ops.gpu.card import cache_folder
-from fastfill.runtime import LARGEST_PASS
+from fastfill.progress import Callback, Reporter
+from fastfill.runtime import LARGEST_CROP
 from fastfill.runtime.exported import ANY, ExportedConfig, Sizes, input_shapes
-from fastfill.runtime.onnx import read_header
+from fastfill.runtime.onnx.exports import read_header
 from fastfill.runtime.tensorrt.library import ANY_RTX, Label, TensorRT, find_tensorrt, gpu_name
 
-USUAL_SIDE = 512
+USUAL_SIDE = 512  # the default profile's kernels are chosen for this size
 
 
 @dataclass(frozen=True)
@@ -36,18 +35,22 @@ class BuildOptions:
     """In MiB. By default TensorRT may use all of the GPU's memory."""
 
 
-def build_engine(path: Path, model: Any, options: BuildOptions, device: torch.device) -> bytes:
-    """The plan for `device`. If that is not a GPU, TensorRT-RTX builds for its GPUs from Ampere on."""
+def build_engine(
+    path: Path, model: Any, options: BuildOptions, device: torch.device, progress: Callback | None = None
+) -> bytes:
+    """Build a serialized engine for `device`. If that is not a GPU, TensorRT-RTX builds for its GPUs from Ampere on."""
     # On a thread of its own, because TensorRT would swallow a Ctrl-C that lands in one of its callbacks.
     stop = threading.Event()
     with ThreadPoolExecutor(1) as thread:
         try:
-            return thread.submit(_build, path, model, options, device, stop).result()
+            return thread.submit(_build, path, model, options, device, Reporter(progress), stop).result()
         finally:
             stop.set()
 
 
-def _build(path: Path, model: Any, options: BuildOptions, device: torch.device, stop: threading.Event) -> bytes:
+def _build(
+    path: Path, model: Any, options: BuildOptions, device: torch.device, reporter: Reporter, stop: threading.Event
+) -> bytes:
     trt, (config, sizes, half) = builder_for(device), read_header(path, model)
     api, gpu = trt.api, gpu_name(device) if device.type == "cuda" else ANY_RTX
     with torch.cuda.device(device if device.type == "cuda" else -1):
@@ -72,14 +75,16 @@ def _build(path: Path, model: Any, options: BuildOptions, device: torch.device, 
         if trt.rtx and device.type == "cuda":
             settings.num_compute_capabilities = 1
             settings.set_compute_capability(api.ComputeCapability.CURRENT, 0)
-        with _timing_cache(trt, settings, gpu), _progress(api, settings, stop):
-            plan = builder.build_serialized_network(network, settings)
-    if plan is None:
+        settings.progress_monitor = monitor = _monitor(api, reporter, stop)  # noqa: F841 (it must outlive the build)
+        with _timing_cache(trt, settings, gpu, reporter):
+            serialized = builder.build_serialized_network(network, settings)
+    if serialized is None:
         raise InputError(f"{trt.name} failed to build the engine ({trt.cause()})")
-    return bytes(plan)
+    return bytes(serialized)
 
 
 def builder_for(device: torch.device) -> TensorRT:
+    """Return the installed TensorRT, or refuse if it cannot build for `device`."""
     trt = find_tensorrt()
     if device.type != "cuda" and not trt.rtx:
         raise InputError(
@@ -90,19 +95,19 @@ def builder_for(device: torch.device) -> TensorRT:
 
 
 def _profiles(config: ExportedConfig, sizes: Sizes, options: BuildOptions) -> list[list[list[int]]]:
-    """The least, the usual and the largest (batch, height, width) of each profile, from the smallest profile."""
+    """Return the least, the usual and the largest (batch, height, width) of each profile, from the smallest profile."""
     if options.profiles and sizes.most[1] != ANY:
-        raise InputError("--profile is for a model whose size is free, and this one's is fixed")
+        raise InputError("a profile is for a model whose size is free, and this one's is fixed")
     if options.max_batch > 1 and sizes.most[0] != ANY:
-        raise InputError("--max-batch is for a model whose batch is free, and this one's is fixed")
-    largest = math.ceil(LARGEST_PASS * config.size)
+        raise InputError("`max_batch` is for a model whose batch is free, and this one's is fixed")
+    largest = math.ceil(LARGEST_CROP * config.size)
     default = [(min(USUAL_SIDE, largest),) * 2, (largest,) * 2]
     ranges = [[size, size] for size in sorted(set(options.profiles), key=math.prod)] or [default]
     return [np.clip([(1, 1, 1), (1, *usual), (options.max_batch, *most)], *sizes).tolist() for usual, most in ranges]
 
 
 @contextmanager
-def _timing_cache(trt: TensorRT, settings: Any, gpu: str) -> Iterator[None]:
+def _timing_cache(trt: TensorRT, settings: Any, gpu: str, reporter: Reporter) -> Iterator[None]:
     """Keep what the build measured, even if it fails or is stopped. TensorRT-RTX measures nothing."""
     if trt.rtx:
         yield
@@ -118,31 +123,25 @@ def _timing_cache(trt: TensorRT, settings: Any, gpu: str) -> Iterator[None]:
         with atomic(path) as scratch:
             scratch.write_bytes(bytes(settings.get_timing_cache().serialize()))
     except OSError as error:
-        Console(stderr=True).print(f"the timing cache was not kept: {error}", markup=False)
+        reporter.say(f"the timing cache was not kept: {error}")
 
 
-@contextmanager
-def _progress(api: Any, settings: Any, stop: threading.Event) -> Iterator[None]:
-    """A bar for each phase of the build on a terminal, and elsewhere a line for each tenth of the outer ones."""
-    console, tasks, totals = Console(stderr=True), dict[str, TaskID](), dict[str, int]()
-    columns = "{task.description}", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
-    bars = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
+def _monitor(api: Any, reporter: Reporter, stop: threading.Event) -> Any:
+    """Return TensorRT's progress monitor. It reports each outer phase as a task, and cancels the build on `stop`."""
+    totals: dict[str, int] = {}
 
     class Monitor(api.IProgressMonitor):
         def phase_start(self, name: str, parent: str | None, steps: int) -> None:
-            tasks[name] = bars.add_task(name, total=steps)
             if parent is None:
                 totals[name] = steps
+                reporter.advance(name, 0, steps)
 
         def step_complete(self, name: str, step: int) -> bool:
-            bars.update(tasks[name], completed=step + 1)
-            if not console.is_terminal and name in totals and (step + 1) % -(-totals[name] // 10) == 0:
-                console.print(f"{name}: {step + 1}/{totals[name]}", markup=False)
+            if name in totals:
+                reporter.advance(name, step + 1, totals[name])
             return not stop.is_set()
 
         def phase_finish(self, name: str) -> None:
-            bars.remove_task(tasks.pop(name))
+            totals.pop(name, None)
 
-    with bars:
-        settings.progress_monitor = monitor = Monitor()  # noqa: F841 (it must outlive the build)
-        yield
+    return Monitor()

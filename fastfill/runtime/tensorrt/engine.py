@@ -19,11 +19,12 @@ from fastfill.runtime.tensorrt.library import Label, TensorRT, find_tensorrt, gp
 
 
 def open_engine(path: Path, device: str | torch.device | None = None) -> "EngineRuntime":
+    """Open an .engine file."""
     return EngineRuntime(path, path.read_bytes(), device)
 
 
 class Buffer:
-    """Room for the largest value of an input or the output, on the GPU and in pinned memory."""
+    """Holds the largest value of an input or the output, on the GPU and in pinned memory."""
 
     def __init__(self, dtype: torch.dtype, count: int, device: torch.device) -> None:
         with torch.inference_mode(False):  # so that a later call may write to them in any mode
@@ -36,20 +37,20 @@ class Buffer:
         self.device[: values.size].copy_(host, non_blocking=True)
 
     def download(self, count: int) -> Tensor:
-        """Ready once the stream is."""
+        """Start copying `count` values to the host. They are ready once the stream is synchronized."""
         return self.host[:count].copy_(self.device[:count], non_blocking=True)
 
 
 class EngineRuntime(ExportedRuntime):
-    """A size that comes twice in a row is recorded as a CUDA graph, which is replayed until another size comes.
+    """Runs an engine. A size that comes twice in a row is recorded as a CUDA graph, and replayed until another comes.
 
     A graph holds on to its context's state, so a context cannot keep graphs for several sizes. TensorRT-RTX records
     graphs itself, because it goes on compiling kernels for a size after the first call.
     """
 
-    def __init__(self, path: Path, plan: bytes, device: str | torch.device | None = None) -> None:
+    def __init__(self, path: Path, serialized: bytes, device: str | torch.device | None = None) -> None:
         self._trt, self._device = find_tensorrt(), choose_device(device)
-        self._runtime, engine, label = _deserialise(path, plan, self._trt, self._device)
+        self._runtime, engine, label = _deserialise(path, serialized, self._trt, self._device)
         self._engine, self._names = engine, [engine.get_tensor_name(i) for i in range(engine.num_io_tensors)]
         self._names.remove(OUTPUT)
         bounds = [engine.get_tensor_profile_shape("mask", i) for i in range(engine.num_optimization_profiles)]
@@ -66,7 +67,7 @@ class EngineRuntime(ExportedRuntime):
         self._can_record = not self._trt.rtx
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy is loaded anew from the plan."""
+        """A copy is loaded anew from the serialized engine."""
         return EngineRuntime, (self.path, bytes(self._engine.serialize()), self._device)
 
     def _create_context(self) -> Any:
@@ -78,9 +79,7 @@ class EngineRuntime(ExportedRuntime):
         context = self._engine.create_execution_context(*settings)
         if context is None:
             cause = self._trt.cause()
-            raise InputError(
-                f"{self.path} does not start ({cause}); if memory is short, build it with a small --profile"
-            )
+            raise InputError(f"{self.path} does not start ({cause}); if memory is short, build it with a small profile")
         return context
 
     def _allocate(self, name: str) -> Buffer:
@@ -105,15 +104,15 @@ class EngineRuntime(ExportedRuntime):
         shape, self._shape, self._graph = feed["mask"].shape, None, None
         index = next(i for i, profile in enumerate(self.profiles) if profile.reaches(shape))
         if index != self._context.active_optimization_profile:
-            self._demand(self._context.set_optimization_profile_async(index, self._stream.cuda_stream))
+            self._check(self._context.set_optimization_profile_async(index, self._stream.cuda_stream))
         for name in self._names:
-            self._demand(self._context.set_input_shape(name, feed[name].shape))
+            self._check(self._context.set_input_shape(name, feed[name].shape))
         for name, buffer in self._buffers.items():
-            self._demand(self._context.set_tensor_address(name, buffer.device.data_ptr()))
+            self._check(self._context.set_tensor_address(name, buffer.device.data_ptr()))
         self._shape = shape
 
     def _enqueue(self) -> Tensor:
-        self._demand(self._context.execute_async_v3(self._stream.cuda_stream))
+        self._check(self._context.execute_async_v3(self._stream.cuda_stream))
         return self._buffers[OUTPUT].device
 
     def _record(self) -> None:
@@ -124,14 +123,14 @@ class EngineRuntime(ExportedRuntime):
             self._can_record = False
             warnings.warn(f"{self.path} runs without CUDA graphs: {str(error).splitlines()[0]}", RuntimeWarning, 1)
 
-    def _demand(self, succeeded: bool) -> None:
+    def _check(self, succeeded: bool) -> None:
         if not succeeded:
             raise RuntimeError(f"{self._trt.name} failed to run {self.path}: {self._trt.cause()}")
 
 
-def _deserialise(path: Path, plan: bytes, trt: TensorRT, device: torch.device) -> tuple[Any, Any, Label]:
-    """TensorRT's runtime, which must outlive the engine; the engine; and its label."""
-    label, gpu = Label.find(plan), gpu_name(device) if device.type == "cuda" else None
+def _deserialise(path: Path, serialized: bytes, trt: TensorRT, device: torch.device) -> tuple[Any, Any, Label]:
+    """Return TensorRT's runtime (which must outlive the engine), the engine and its label."""
+    label, gpu = Label.find(serialized), gpu_name(device) if device.type == "cuda" else None
 
     def refusal(cause: str) -> InputError:
         built = f"was built by {label.library} for {label.gpu}" if label else "has no label from `fastfill export`"
@@ -148,7 +147,7 @@ def _deserialise(path: Path, plan: bytes, trt: TensorRT, device: torch.device) -
         raise refusal("")
     with torch.cuda.device(device):
         runtime = trt.start(trt.api.Runtime)
-        engine = runtime.deserialize_cuda_engine(plan)
+        engine = runtime.deserialize_cuda_engine(serialized)
     if engine is None:
         raise refusal(f", which cannot load it ({trt.cause()})")
     if (label := Label.find(engine.name.encode())) is None:

@@ -26,7 +26,10 @@ log = logging.getLogger("fastfill")
 
 @dataclass(frozen=True)
 class Label:
-    """It is the engine's name, which holds 128 characters, so the file is a plain plan that any program loads."""
+    """Says what an engine is and where it runs.
+
+    It is stored as the engine's name, which holds 128 characters, so any TensorRT program can load the file.
+    """
 
     size: int
     multiple: int
@@ -40,12 +43,12 @@ class Label:
         return f"fastfill {self.format};{';'.join(map(str, astuple(self)[:-1]))};"
 
     def fits(self, gpu: str) -> bool:
-        """Whether the engine is for the GPU of this `gpu_name`. A label may give only the part before a comma."""
+        """Return whether the engine is for the GPU of this `gpu_name`. A label may stop at one of its commas."""
         return self.gpu == ANY_RTX or f"{gpu},".startswith(f"{self.gpu},")
 
     @classmethod
     def find(cls, data: bytes) -> "Label | None":
-        """In an engine's name or its file, where it can be read even if this TensorRT cannot load the engine."""
+        """Find the label in an engine's name or file. That works even if this TensorRT cannot load the engine."""
         found = _LABEL.search(data)
         if found is None:
             return None
@@ -93,7 +96,7 @@ class TensorRT:
             )
 
     def cause(self) -> str:
-        """The first error since the last call."""
+        """Return the first error since the last call."""
         first = self._errors[0] if self._errors else "it gave no reason"
         self._errors.clear()
         return first
@@ -101,7 +104,7 @@ class TensorRT:
 
 @functools.cache
 def find_tensorrt() -> TensorRT:
-    """Where both are installed, TensorRT-RTX is used only without a GPU, since it alone can build there."""
+    """Import TensorRT. If both kinds are installed, TensorRT-RTX is used only without a GPU, where it alone builds."""
     names = ("tensorrt", *_RTX_MODULES) if torch.cuda.is_available() else (*_RTX_MODULES, "tensorrt")
     name = next(filter(importlib.util.find_spec, names), None)
     if name is None and sys.platform == "darwin":
@@ -121,7 +124,7 @@ def find_tensorrt() -> TensorRT:
 
 
 def gpu_name(device: torch.device) -> str:
-    """The GPU's name, and what tells apart those that share it: every Jetson Orin module is called "Orin"."""
+    """Return the GPU's name, with what tells apart GPUs of one name: every Jetson Orin module is called "Orin"."""
     card = torch.cuda.get_device_properties(device)
     name = f"{card.name[:48]} (sm_{card.major}{card.minor}), {card.multi_processor_count} SMs"
     # A module has a power of two of memory, of which its firmware keeps a part that varies.

@@ -1,18 +1,14 @@
-"""Other projects' inpainters, as small graphs with their contracts; and fitting crops to a network's sizes."""
+"""Other projects' inpainters, as small graphs with their contracts."""
 
 import copy
-from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
 import torch
 from fill_helpers import box
-from hypothesis import given
-from hypothesis import strategies as st
 
 import fastfill
-from fastfill.runtime.exported import ExportedConfig, ExportedRuntime, Sizes
 
 
 def inpainter(
@@ -32,7 +28,7 @@ def inpainter(
         masked = Mul(image, keep)
         dilated = MaxPool<kernel_shape = [3, 3], pads = [1, 1, 1, 1]>(keep)
         feathered = AveragePool<kernel_shape = [5, 5], pads = [2, 2, 2, 2]>(dilated)
-        total = GlobalAveragePool({known})  share = GlobalAveragePool(keep)  mean = Div(total, share)
+        total = GlobalAveragePool({known})  fraction = GlobalAveragePool(keep)  mean = Div(total, fraction)
         one = Div(white, white)  hole = Sub(one, {weight})  patch = Mul(hole, {fill})
         kept = Mul(image, {weight})  whole = Add(kept, patch)
         scaled = Mul(whole, gives)
@@ -65,8 +61,8 @@ def test_an_object_is_removed_whatever_the_contract(tmp_path, contract):
 def test_the_colours_under_the_hole_have_no_effect(tmp_path, contract):
     runtime = fastfill.load(inpainter(tmp_path, **contract), "cpu").runtime
     image, other = torch.rand(2, 1, 3, 64, 64, generator=torch.Generator().manual_seed(0)) * 2 - 1
-    hole, rest = torch.from_numpy(box((64, 64), 0, 30, 20, 45))[None, None], (None, torch.zeros(1, 1), image[:, :2])
-    assert torch.equal(*(runtime(x, hole.float(), *rest) for x in (image, torch.where(hole, other, image))))
+    hole, others = torch.from_numpy(box((64, 64), 0, 30, 20, 45))[None, None], (None, torch.zeros(1, 1), image[:, :2])
+    assert torch.equal(*(runtime(x, hole.float(), *others) for x in (image, torch.where(hole, other, image))))
 
 
 def test_weights_in_a_second_file_are_found_by_a_copy_too(tmp_path, monkeypatch):
@@ -86,23 +82,3 @@ def test_what_is_no_inpainter_is_refused(tmp_path):
     onnx.save(onnx.parser.parse_model(text), tmp_path / "relu.onnx")
     with pytest.raises(fastfill.InputError, match=r"it takes x tensor\(float\) \[1, 4, 8, 8\]"):
         fastfill.load(tmp_path / "relu.onnx", "cpu")
-
-
-class Echo(ExportedRuntime):
-    """Fills with the noise, which shows whether each pixel came back to its place."""
-
-    def run(self, feed):
-        assert feed["mask"].shape == self.sizes.most
-        assert feed["latent"].shape[0] == feed["guide"].shape[0] == self.sizes.most[0]
-        return np.where(feed["mask"][..., None], feed["noise"][:, 0, ..., None] * 255, feed["image"])
-
-
-shapes = st.tuples(st.integers(1, 3), st.integers(4, 30), st.integers(4, 30))
-
-
-@given(fixed=shapes, shape=shapes, share=st.sampled_from([0.01, 0.5]))
-def test_tiles_and_mirrors_fill_every_pixel_of_the_hole_and_no_other(fixed, shape, share):
-    runtime, (n, h, w) = Echo(Path(), ExportedConfig(16, 1), [Sizes.of(fixed)], "", False), shape
-    image, noise, hole = torch.rand(n, 3, h, w), torch.rand(n, 2, h, w), (torch.rand(n, 1, h, w) < share).float()
-    filled = runtime(image, hole, None, torch.zeros(n, 1), noise)
-    torch.testing.assert_close(filled, torch.where(hole > 0, noise[:, :1] * 2 - 1, image))

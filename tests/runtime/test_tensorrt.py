@@ -18,11 +18,11 @@ from export_helpers import CONFIGS, arguments, levels_apart, network, small
 import fastfill
 from fastfill.deploy.onnx.generator import to_onnx
 from fastfill.models.config import GENERATORS, GatedConfig
+from fastfill.progress import Reporter
 from fastfill.runtime.devices import choose_device
 from fastfill.runtime.exported import input_shapes
-from fastfill.runtime.tensorrt import builder as building
+from fastfill.runtime.tensorrt import builder, library
 from fastfill.runtime.tensorrt import engine as engines
-from fastfill.runtime.tensorrt import library as plans
 from fastfill.runtime.tensorrt.library import Label, find_tensorrt
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="running an engine needs a GPU")
@@ -41,27 +41,36 @@ def narrow(preset):
 @pytest.mark.parametrize("preset", GENERATORS)
 def test_each_preset_builds_in_fp16(preset):
     generator, place = narrow(preset), choose_device(None)
-    plan = building.build_engine(Path(), to_onnx(generator, half=True), building.BuildOptions(workspace=1024), place)
-    label = Label.find(plan)
+    serialized = builder.build_engine(
+        Path(), to_onnx(generator, half=True), builder.BuildOptions(workspace=1024), place
+    )
+    label = Label.find(serialized)
     assert (label.size, label.multiple) == (generator.config.size, generator.config.multiple)
     if place.type == "cuda":
         inputs = arguments(generator.config, 1, 200, 300)
-        assert levels_apart(engines.EngineRuntime(Path(), plan)(*inputs), generator(*inputs)) < 8
+        assert levels_apart(engines.EngineRuntime(Path(), serialized)(*inputs), generator(*inputs)) < 8
 
 
-def test_the_command_builds_from_onnx_with_profiles(command, exported):
-    status, said = command(f"export --model {exported} -o m.engine --profile 64x48 --profile 32 --max-batch 2")
-    assert status == 0 and ("is within" if torch.cuda.is_available() else "has not been run") in said
-    assert Label.find(Path("m.engine").read_bytes()).library == find_tensorrt().name
-    status, said = command("latency --model m.engine --device cpu")
-    assert status == 1 and "no engine runs" in said
+def test_the_command_builds_from_onnx_with_profiles(cli, exported, tmp_path):
+    path = tmp_path / "m.engine"
+    said = cli("export --profile 64x48 --profile 32 --max-batch 2 --model", exported, "-o", path)
+    assert ("is within" if torch.cuda.is_available() else "has not been run") in said
+    assert Label.find(path.read_bytes()).library == find_tensorrt().name
+    assert "no engine runs" in cli("latency --device cpu --model", path, status=1)
+
+
+def test_a_build_reports_its_phases_and_prints_nothing(capsys):
+    events, model = [], to_onnx(small("gated"), size=(16, 16), batch=1)
+    builder.build_engine(Path(), model, builder.BuildOptions(), choose_device(None), events.append)
+    assert any(event.task and 0 < event.done <= event.total for event in events)
+    assert capsys.readouterr() == ("", "")
 
 
 def test_a_failed_build_gives_tensorrts_reason():
     model = to_onnx(small("gated"), size=(16, 16), batch=1)
     model.graph.node[5].op_type = "NoSuchOperator"
     with pytest.raises(fastfill.InputError, match=r"cannot read .*(NoSuchOperator|[Pp]lugin)"):
-        building.build_engine(Path(), model, building.BuildOptions(), choose_device(None))
+        builder.build_engine(Path(), model, builder.BuildOptions(), choose_device(None))
 
 
 def test_the_timing_cache_is_kept_and_a_damaged_one_replaced(tmp_path, monkeypatch):
@@ -71,13 +80,13 @@ def test_the_timing_cache_is_kept_and_a_damaged_one_replaced(tmp_path, monkeypat
     settings.get_timing_cache.return_value.serialize.return_value = b"timings"
     for accepted in (True, True, False):
         settings.set_timing_cache.return_value = accepted
-        with building._timing_cache(trt, settings, ORIN):
+        with builder._timing_cache(trt, settings, ORIN, Reporter(None)):
             pass
     assert [call.args[0] for call in settings.create_timing_cache.call_args_list] == [b"", b"timings", b"timings", b""]
 
 
 def exercise(runtime):
-    """Sizes that repeat, change, change profile and need tiles."""
+    """Run sizes that repeat, change, change profile and need tiles."""
     generator = small("like compact")
     for seed, shape in enumerate([(1, 32, 32)] * 3 + [(2, 40, 64)] * 2 + [(1, 32, 32), (1, 9, 17)]):
         inputs = arguments(generator.config, *shape)
@@ -87,10 +96,10 @@ def exercise(runtime):
 
 
 @needs_gpu
-def test_an_engine_runs_on_the_gpu(command, weights):
-    line = f"export --model {weights} -o m.engine --profile 64x48 --profile 32 --max-batch 2 --precision fp32"
-    assert command(line)[0] == 0
-    runtime = fastfill.load("m.engine").runtime
+def test_an_engine_runs_on_the_gpu(cli, weights, tmp_path):
+    path = tmp_path / "m.engine"
+    cli("export --profile 64x48 --profile 32 --max-batch 2 --precision fp32 --model", weights, "-o", path)
+    runtime = fastfill.load(path).runtime
     exercise(runtime)
     assert runtime._can_record or find_tensorrt().rtx
 
@@ -136,7 +145,7 @@ class StandIn:
 def board(monkeypatch, exported, tmp_path):
     """Pretends to be a Jetson, and returns a function that loads an engine with a given label."""
     api, empty = find_tensorrt().api, torch.empty
-    trt = plans.TensorRT(mock.Mock(__name__="tensorrt", __version__="10.3.0", ILogger=api.ILogger))
+    trt = library.TensorRT(mock.Mock(__name__="tensorrt", __version__="10.3.0", ILogger=api.ILogger))
     stream = mock.Mock(cuda_stream=7)
     cuda = types.SimpleNamespace(device=contextlib.nullcontext, stream=contextlib.nullcontext, Stream=lambda: stream)
     pretend = mock.Mock(wraps=torch, cuda=cuda, empty=lambda count, dtype, **_: empty(count, dtype=dtype))
@@ -146,8 +155,8 @@ def board(monkeypatch, exported, tmp_path):
     monkeypatch.setattr(engines, "gpu_name", lambda _: ORIN)
     monkeypatch.setattr(engines, "Recording", mock.Mock(side_effect=lambda run, *_: run))
 
-    def load(library="TensorRT 10.3.0", gpu=ORIN, loads=True):
-        label, path = Label(32, 8, 0b10001, library, gpu), tmp_path / "my model.engine"
+    def load(built_by="TensorRT 10.3.0", gpu=ORIN, loads=True):
+        label, path = Label(32, 8, 0b10001, built_by, gpu), tmp_path / "my model.engine"
         path.write_bytes(b"\0ftrt" + str(label).encode() + b"\xff")
         stand_in = StandIn(api, exported, label)
         trt.api.Runtime.return_value.deserialize_cuda_engine.return_value = stand_in.engine if loads else None
@@ -177,8 +186,8 @@ def test_a_failed_recording_leaves_the_engine_running(board):
     [
         {"gpu": "NVIDIA A100 (sm_80)"},
         {"gpu": "Orin (sm_87), 16 SMs, 64 GB"},
-        {"library": "TensorRT 11.4.1"},
-        {"gpu": plans.ANY_RTX, "loads": False},
+        {"built_by": "TensorRT 11.4.1"},
+        {"gpu": library.ANY_RTX, "loads": False},
     ],
 )
 def test_an_engine_from_elsewhere_names_both_and_the_way_to_rebuild(board, other):
@@ -204,14 +213,14 @@ def pretend_gpu(monkeypatch, name, capability, multiprocessors, mebibytes, integ
 
 def test_orin_modules_have_different_names(monkeypatch):
     def name(*module):
-        return plans.gpu_name(pretend_gpu(monkeypatch, "Orin", (8, 7), *module, integrated=True))
+        return library.gpu_name(pretend_gpu(monkeypatch, "Orin", (8, 7), *module, integrated=True))
 
     assert name(8, 7620) == name(8, 6480) == ORIN
     assert len({name(*module) for module in [(4, 3600), (8, 7620), (8, 15650), (14, 30700), (16, 62840)]}) == 5
 
 
 def test_the_longest_label_fits_an_engines_name(monkeypatch):
-    gpu = plans.gpu_name(pretend_gpu(monkeypatch, "x" * 256, (12, 1), 188, 120_000, integrated=True))
+    gpu = library.gpu_name(pretend_gpu(monkeypatch, "x" * 256, (12, 1), 188, 120_000, integrated=True))
     label = Label(4096, 128, 31, "TensorRT-RTX 1.7.1.116", gpu)
     assert len(str(label)) < 128 and Label.find(str(label).encode()) == label
 
@@ -220,10 +229,10 @@ def test_turing_is_sent_to_full_tensorrt(monkeypatch):
     if not find_tensorrt().rtx:
         pytest.skip("full TensorRT serves Turing")
     device = pretend_gpu(monkeypatch, "NVIDIA GeForce RTX 2080", (7, 5), 46, 8000)
-    plan = str(Label(32, 8, 1, find_tensorrt().name, plans.ANY_RTX)).encode()
+    serialized = str(Label(32, 8, 1, find_tensorrt().name, library.ANY_RTX)).encode()
     for call in (
-        lambda: building.builder_for(device),
-        lambda: engines._deserialise(Path(), plan, find_tensorrt(), device),
+        lambda: builder.builder_for(device),
+        lambda: engines._deserialise(Path(), serialized, find_tensorrt(), device),
     ):
         with pytest.raises(fastfill.InputError, match=r"needs compute capability 8\.0.*RTX 2080.*full TensorRT"):
             call()
@@ -236,20 +245,15 @@ def test_a_driver_that_is_too_old_is_named(board, exported, monkeypatch):
 
     trt = engines.find_tensorrt()
     trt.api.Runtime.side_effect = trt.api.Builder.side_effect = fail
-    monkeypatch.setattr(building, "builder_for", lambda _: trt)
+    monkeypatch.setattr(builder, "builder_for", lambda _: trt)
     model = onnx.load(exported)
-    for call in (board, lambda: building.build_engine(exported, model, building.BuildOptions(), torch.device("cpu"))):
+    for call in (board, lambda: builder.build_engine(exported, model, builder.BuildOptions(), torch.device("cpu"))):
         with pytest.raises(fastfill.InputError, match=r"does not start \(CUDA init.* 35\).*tensorrt-cu12"):
             call()
 
 
 def test_each_of_tensorrts_warnings_is_shown_once(caplog):
-    logger = plans.TensorRT(find_tensorrt().api).logger
+    logger = library.TensorRT(find_tensorrt().api).logger
     for severity in (logger.Severity.INFO, logger.Severity.WARNING, logger.Severity.WARNING):
         logger.log(severity, f"{severity.name} about\nanother device")
     assert caplog.messages == ["TensorRT warns: WARNING about another device"]
-
-
-def test_doctor_names_the_runtimes(command):
-    rows = dict(line.split("  ", 1) for line in command("doctor")[1].splitlines())
-    assert onnxruntime.__version__ in rows["ONNX Runtime"] and find_tensorrt().name in rows["TensorRT"]

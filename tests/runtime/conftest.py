@@ -1,0 +1,1 @@
+from export_helpers import exported, weights  # noqa: F401 (fixtures)
