@@ -8,6 +8,8 @@ GUIDE_KINDS = ("none", "panoptic", "semantic", "instance-edge", "edge")
 
 @dataclass(frozen=True)
 class GeneratorConfig:
+    """The architecture of a cascaded-modulation generator."""
+
     size: int = 512
     """The working size in pixels. The network takes any size, and is at its best near this one."""
     widths: tuple[int, ...] = (48, 96, 192, 384, 384, 384, 384, 384)
@@ -47,6 +49,8 @@ class GeneratorConfig:
 
 @dataclass(frozen=True)
 class GatedConfig:
+    """The architecture of a gated-convolution generator."""
+
     size: int = 256
     """The working size in pixels."""
     width: int = 24
@@ -66,8 +70,10 @@ class GatedConfig:
 
 @dataclass(frozen=True)
 class SegmenterConfig:
+    """The architecture of a panoptic head, and the backbone that it reads."""
+
     size: int = 336
-    """A photo is resized to about this many pixels squared, keeping its shape."""
+    """An image is resized to about this many pixels squared, keeping its shape."""
     backbone: str = "facebook/dinov2-small"
     """A DINOv2 model, by Hugging Face id or folder."""
     features: int = 384

@@ -49,12 +49,12 @@ def load_model(path: str | os.PathLike[str] | None = None) -> Generator:
     """Read a generator, in fp32 on the CPU. The default is the bundled one."""
     model = load_network(BUNDLED if path is None else Path(path))
     if isinstance(model, SegmenterHead):
-        raise InputError(f"{path}: holds a segmenter, which finds layouts and fills nothing; give it as --segmenter")
+        raise InputError(f"{path}: holds a segmenter, which finds layouts and fills nothing; give it as `segmenter`")
     return model
 
 
 def load_head(path: str | os.PathLike[str] | None = None) -> SegmenterHead:
-    """Read a segmenter's head likewise."""
+    """Read a segmenter's head, in fp32 on the CPU. The default is the bundled one."""
     model = load_network(BUNDLED_SEGMENTER if path is None else Path(path))
     if not isinstance(model, SegmenterHead):
         raise InputError(f"{path}: holds a model that fills holes, not a segmenter")

@@ -22,12 +22,13 @@ from fastfill.ops.frames import push_pull
 
 FINE = 4
 TAPS = 4  # the backbone is read after each quarter of its layers
-_DETAIL, _KEY, _HEADS, _HEAD = 32, 16, 4, 32
+_DETAIL, _KEY = 32, 16  # channels of the fine image features, and of the upsampler's keys
+_HEADS, _HEAD = 4, 32  # attention heads, and the channels of each
 _GEOMETRY = (1, 2, 4, 1)  # what follows the weights in a kernel: bias, centre, log inverse radii, falloff
 
 
 class Prediction(NamedTuple):
-    """For N images of T cells and P = FINE² T fine pixels, both row by row. All is fp32."""
+    """The head's outputs for N images of T cells and P = FINE² T fine pixels, both row by row. All is fp32."""
 
     classes: Tensor  # [N, T, 2, 133]: the logits of a linear probe on the backbone, and of the head
     kernels: Tensor  # [N, T, D + 8]
@@ -37,7 +38,7 @@ class Prediction(NamedTuple):
     places: Tensor  # [N, P, 4]: the centre of the thing that each pixel lies in, and the pixel's own x, y
 
     def masks(self, kernels: Tensor, pixels: Tensor | slice = slice(None)) -> Tensor:
-        """Logits [N, K, P] of kernels [N, K, D + 8], which may be means of several cells' kernels.
+        """Return the mask logits [N, K, P] of kernels [N, K, D + 8], which may be means of several cells' kernels.
 
         They fall off with distance from the kernel's centre, which tells like things apart without much training.
         """
@@ -53,13 +54,16 @@ class Prediction(NamedTuple):
 
 
 def centres(rows: int, columns: int, device: torch.device, per_cell: int = 1) -> Tensor:
-    """x, y [rows * columns * per_cell², 2] of the centres of cells, or of their parts."""
+    """Return x, y [rows * columns * per_cell², 2] of the centres of the cells, or of their parts."""
     y, x = ((torch.arange(n * per_cell, device=device) + 0.5) / per_cell for n in (rows, columns))
     return torch.stack(torch.meshgrid(x, y, indexing="xy"), 2).flatten(0, 1)
 
 
 def smooth_over(image: Tensor, hole: Tensor) -> Tensor:
-    """Spread the surrounding colours into the hole. A pretrained network would take a blank one for an object."""
+    """Interpolate the surrounding colours into the hole, since a pretrained network takes a blank one for an object.
+
+    `image` is [N, 3, H, W] and `hole` [N, 1, H, W].
+    """
     height, width = image.shape[2:]
     known, keep = (F.pad(x, [0, -width % 16, 0, -height % 16]) for x in (image * (1 - hole), 1 - hole))
     with no_autocast(image):
@@ -67,7 +71,7 @@ def smooth_over(image: Tensor, hole: Tensor) -> Tensor:
 
 
 class Tokens(nn.Module):
-    """The frozen half of a segmenter. The model file names it, and does not hold it."""
+    """Runs a segmenter's frozen backbone. The model file names the backbone, and does not hold its weights."""
 
     def __init__(self, config: SegmenterConfig) -> None:
         super().__init__()
@@ -80,7 +84,7 @@ class Tokens(nn.Module):
 
     @torch.no_grad()
     def forward(self, image: Tensor, hole: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """The inputs of `SegmenterHead`, for images [N, 3, H, W] in [-1, 1] whose sides are whole cells."""
+        """Return the inputs of `SegmenterHead`, for images [N, 3, H, W] in [-1, 1] whose sides are whole cells."""
         rows, columns = (side // self.patch for side in image.shape[2:])
         image, hole = (image, torch.zeros_like(image[:, :1])) if hole is None else (smooth_over(image, hole), hole)
         layers = self.body(pixel_values=self.normalise(image), output_hidden_states=True).hidden_states
@@ -101,7 +105,7 @@ def _rows(x: Tensor) -> Tensor:
     return x.permute(0, 2, 3, 1).flatten(1, 2)
 
 
-def _silent(cin: int, cout: int) -> nn.Linear:
+def _zero_linear(cin: int, cout: int) -> nn.Linear:
     layer = nn.Linear(cin, cout)
     for weight in layer.parameters():
         nn.init.zeros_(weight)
@@ -145,7 +149,7 @@ def _around(x: Tensor, rows: int) -> Tensor:
 
 
 def by_cell(x: Tensor) -> Tensor:
-    """[N, H, W, ...] of fine pixels -> [N, T, FINE², ...]"""
+    """Group fine pixels [N, H, W, ...] by cell, as [N, T, FINE², ...]."""
     return x.unflatten(2, (-1, FINE)).unflatten(1, (-1, FINE)).transpose(2, 3).flatten(3, 4).flatten(1, 2)
 
 
@@ -155,7 +159,7 @@ class _Upsample(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
         self.query = nn.Linear(_DETAIL, _KEY)
-        self.key, self.shape = _silent(width, _KEY), _silent(width, FINE**2 * 9)
+        self.key, self.shape = _zero_linear(width, _KEY), _zero_linear(width, FINE**2 * 9)
 
     def forward(self, values: Tensor, cells: Tensor, detail: Tensor) -> Tensor:
         """[N, T, C] -> [N, H, W, C], given the cells' features [N, T, width] and detail [N, _DETAIL, H, W]."""
@@ -170,13 +174,19 @@ class _Upsample(nn.Module):
 
 
 class SegmenterHead(nn.Module):
+    """Predicts each cell's class and mask kernel, and the feature map that the kernels apply to."""
+
     def __init__(self, config: SegmenterConfig) -> None:
         super().__init__()
         self.config, width, depth = config, config.width, config.kernel
         self.squeeze, self.hidden = nn.Conv2d(TAPS * config.features, width, 1), nn.Conv2d(1, width, 3, padding=1)
         self.trunk = nn.Sequential(*(_Peers(width) if i % 3 == 1 else _Local(width) for i in range(config.blocks)))
-        self.probe, self.classify = _silent(2 * config.features, len(NAMES)), _silent(width, len(NAMES))
-        self.values, self.weights, self.geometry = nn.Linear(width, depth), _silent(width, depth), _silent(width, 9)
+        self.probe, self.classify = _zero_linear(2 * config.features, len(NAMES)), _zero_linear(width, len(NAMES))
+        self.values, self.weights, self.geometry = (
+            nn.Linear(width, depth),
+            _zero_linear(width, depth),
+            _zero_linear(width, 9),
+        )
         self.stem = nn.Sequential(nn.Conv2d(4, _DETAIL, 4, 2, 1), nn.GELU(), nn.Conv2d(_DETAIL, _DETAIL, 3, padding=1))
         self.upsample = _Upsample(width)
         self.refine = nn.Sequential(
@@ -188,7 +198,7 @@ class SegmenterHead(nn.Module):
         )
 
     def forward(self, tokens: Tensor, image: Tensor, dropout: float = 0) -> Prediction:
-        """From what `Tokens` gives: [N, TAPS * features, rows, columns], and the small image with its hole."""
+        """Predict from the outputs of `Tokens`: [N, TAPS * features, rows, columns], and the small image and hole."""
         rows, columns = tokens.shape[2:]
         tokens = F.dropout2d(tokens, dropout) if dropout else tokens
         cells = self.squeeze(tokens) + self.hidden(F.avg_pool2d(image[:, 3:], 2 * FINE))

@@ -179,7 +179,7 @@ def gradient(image, where):
 @pytest.fixture
 def blurry(monkeypatch):
     """A stand-in whose fill is a blur at any scale, and so is priced as the most enlarged of real fills is."""
-    monkeypatch.setattr(detail, "PRICE", detail.MOST_PRICE)
+    monkeypatch.setattr(detail, "PENALTY", detail.MAX_PENALTY)
     monkeypatch.setattr(detail, "THINNEST", 0)
     return Inpainter(Smooth(256))
 

@@ -1,9 +1,9 @@
-"""Rebuild the network's fill from patches of the photo, so that it has the photo's own detail at any resolution.
+"""Rebuild the network's fill from patches of the image, so that it has the image's own detail at any resolution.
 
-The network says what goes where. From coarse to fine, each patch of its fill is matched with the photo and replaced by
+The network says what goes where. From coarse to fine, each patch of its fill is matched with the image and replaced by
 the blend of the matches (Wexler et al., 2007). Patches are compared by colour, by roughness, without which a soft fill
-would choose the softest places (Newson et al., 2014), and by the guide. The fill itself gives patches too, at a price,
-so it stays wherever the photo has nothing like it.
+would choose the softest places (Newson et al., 2014), and by the guide. The fill itself gives patches too, at a
+penalty, so it stays wherever the image has nothing like it.
 """
 
 import math
@@ -30,31 +30,51 @@ from fastfill.models.detail.filters import (
 )
 from fastfill.models.detail.matching import CELL, PATCH, Matches, squares
 
-# Lengths are in pixels of the level at hand, and colours run from 0 to 1.
-THINNEST = 96  # a hole no thicker than this is left to the network, unless its fill was enlarged
-COARSEST = 30  # matching starts on the level where the hole is about this thick
-SEARCHES = (1, 2, 3, 3, 3)  # on each level, from the finest
-MOST_HOLE, MOST_CROP = 80_000, 1_000_000  # pixels of the finest level; a larger crop only has its patches copied
+# Lengths are in pixels of the pyramid level at hand, and colours run from 0 to 1.
+# No gain is on record for these values, so each comment says what its value trades off.
 
-ROUGHNESS = 3.0  # its weight beside colour
-ROUGHNESS_HOLD = 0.6  # how far it is held to what the rim of the hole suggests
-CLASSES, LINES = 0.8, 4.0  # the guide's weights
-# Of a pixel of the network's, as a squared difference. It grows steeply as enlarging blurs that pixel.
-PRICE, LEAST_PRICE, MOST_PRICE = 0.012, 0.005, 0.55
+# A hole up to this thick keeps the network's fill, unless that was enlarged. Lower costs time, and overrules the
+# network where it already does well; higher leaves more blur.
+THINNEST = 96
+# Matching starts on the level where the hole is about this thick. Lower follows larger structures, but less exactly.
+COARSEST = 30
+# PatchMatch iterations on each level, from the finest. More find closer matches, and cost most on the finest.
+SEARCHES = (1, 2, 3, 3, 3)
+# The most pixels of hole and of crop on the finest level, which bound time and memory. A larger crop is matched at a
+# reduced size, and only has its patches copied at full size.
+MOST_HOLE, MOST_CROP = 80_000, 1_000_000
 
-SHIFT = 0.03  # a patch's colour is moved by up to this to suit its place
-SEAM = 0.05  # a step of up to this at the rim is spread over the hole; a larger one is an edge, and only softened
-SOFTNESS = 2.5  # the width of that softening
-SHARPNESS = 2.0  # of the joins between enlarged patches, whose grain would be averaged away in a wide one
-MOST_GAIN = 1.5  # on the grain that blending has weakened
+# The weight of roughness beside colour in a patch's distance. Higher matches texture at the cost of colour.
+ROUGHNESS = 3.0
+# How far the target roughness stays at the value interpolated from the rim: at 0 it follows the matches, and can drift
+# to smooth ones; at 1 it ignores them.
+ROUGHNESS_HOLD = 0.6
+# The weights of the guide's classes and lines in that distance. Higher obeys the guide at the cost of colour.
+CLASSES, LINES = 0.8, 4.0
+# The penalty per pixel, as a squared colour difference, for copying from the network's fill and not from known pixels.
+# Higher gives sharper texture, and lower keeps more of the network's structure. PENALTY is multiplied by the fourth
+# power of the enlargement, which blurs the fill, up to MAX_PENALTY. BASE_PENALTY is always added.
+PENALTY, BASE_PENALTY, MAX_PENALTY = 0.012, 0.005, 0.55
 
-_PIECE = 192  # the side of a part of the photo that is worked on in the cache
+# The largest colour offset added to a patch to suit its place. Higher hides joins, but can tint a texture.
+SHIFT = 0.03
+# The largest colour step at the rim that is spread over the hole; a larger one counts as an edge. Higher hides more
+# seams, but bleeds real edges into the fill.
+SEAM = 0.05
+# The std of the blur that softens what is left of that step. Higher hides it better, but leaves a wider halo.
+SOFTNESS = 2.5
+# The exponent of the cross-fade between enlarged patches. Higher averages away less grain, but shows the joins more.
+SHARPNESS = 2.0
+# The largest gain on the grain that blending has weakened. Higher restores more texture, and amplifies more noise.
+MOST_GAIN = 1.5
+
+_PIECE = 192  # the side of the tiles that the image is processed in, so that each fits the CPU's cache
 _CLASS_CODES = np.random.default_rng(0).standard_normal((256, 3), np.float32)
 _CLASS_CODES *= (np.arange(256) > 0)[:, None] / np.linalg.norm(_CLASS_CODES, axis=1, keepdims=True)
 
 
 def matching_zoom(hole: np.ndarray, crop: tuple[int, int], scale: float) -> int:
-    """How many times to reduce a crop for matching: a power of two, and no more than the network's `scale`."""
+    """Return the factor by which to reduce a crop for matching: a power of two, at most the network's `scale`."""
     excess = max(np.count_nonzero(hole) / MOST_HOLE, math.prod(crop) / MOST_CROP, 1)
     return 2 ** min(math.ceil(math.log(excess, 4)), int(math.log2(scale)))
 
@@ -62,9 +82,10 @@ def matching_zoom(hole: np.ndarray, crop: tuple[int, int], scale: float) -> int:
 def restore_detail(
     source: Known, rough: np.ndarray, guide: np.ndarray | None, core: Box, random: np.random.Generator
 ) -> np.ndarray:
-    """The fill of `core` at the photo's resolution and in its type, from the network's `rough` fill of the whole crop.
+    """Return the fill of the box `core`, at the image's resolution and in its type. Only its unknown pixels are valid.
 
-    Only its unknown pixels have meaning. `guide` holds a guide's planes, at the size of `source.weight`.
+    `rough` [h, w, C] is the network's fill of the whole crop, from 0 to 1. `guide` is uint8 [3, H, W], at the size of
+    `source.weight`.
     """
     zoom, scale, extent = source.zoom, len(source.known) / len(rough), np.array(source.known.shape) // source.zoom
     part = core.reduced(zoom)
@@ -88,11 +109,11 @@ def restore_detail(
     canvas = None
     for level, searches in reversed(list(zip(levels, SEARCHES, strict=False))):
         everywhere = canvas is None or level is not levels[0]
-        canvas = _Canvas(level, min(PRICE * scale**4, MOST_PRICE), canvas)
-        for turn in range(searches):
-            if turn:
+        canvas = _Canvas(level, min(PENALTY * scale**4, MAX_PENALTY), canvas)
+        for iteration in range(searches):
+            if iteration:
                 canvas.vote()
-            canvas.matches.search(canvas.picture, everywhere and turn < 2, random)
+            canvas.matches.search(canvas.image, everywhere and iteration < 2, random)
     assert canvas is not None
     box = canvas.matches.box.scaled(zoom)
     near = box.overlap(core.grown(1, pixels.shape))
@@ -105,7 +126,7 @@ def restore_detail(
 
 
 def _stitch(fill: np.ndarray, pixels: np.ndarray, known: np.ndarray, zoom: int) -> None:
-    """Bend `fill` to meet the known `pixels` along the rim, where detail finer than the matching leaves a hairline."""
+    """Adjust `fill` in place to meet the known `pixels` at the rim, where reduced matching leaves a thin line."""
     rim = _rim(known)
     for sigma in (min(zoom, 4), 1):
         beside = 1 / (sigma * math.sqrt(2 * math.pi))  # a straight rim's blurred weight
@@ -120,20 +141,20 @@ def _stitch(fill: np.ndarray, pixels: np.ndarray, known: np.ndarray, zoom: int) 
 
 
 def _rim(known: np.ndarray) -> np.ndarray:
-    """1 on each known pixel beside an unknown one."""
+    """Return 1 on each known pixel beside an unknown one."""
     return known - cv2.erode(known, np.ones((3, 3), np.uint8))
 
 
 class _Level(NamedTuple):
-    """One scale of a crop, padded to whole cells. The channels of its pictures are colour, roughness and the guide."""
+    """One scale of a crop, padded to whole cells. The channels of its images are colour, roughness and the guide."""
 
     donor: np.ndarray
-    """The photo, with the network's fill in the hole."""
+    """The image, with the network's fill in the hole."""
     guess: np.ndarray
-    """The same, but as rough in the hole as it should be."""
+    """The same, but with the target roughness in the hole."""
     unknown: np.ndarray
     wanted: np.ndarray
-    """`unknown`, where this pass is to fill it."""
+    """`unknown`, where this crop is to fill it."""
     extent: np.ndarray
     """The rows and columns that are not padding."""
     colours: int
@@ -156,13 +177,13 @@ def _finest_level(
 
 
 def _roughness(colour: np.ndarray) -> np.ndarray:
-    """The root of the local amplitude of fine detail, so that smooth and rough differ more than rough and rougher."""
+    """Return the square root of the local amplitude of fine detail. The root stresses smooth against rough."""
     grey = cv2.transform(colour, np.full((1, colour.shape[2]), 1 / colour.shape[2]))[..., None]
     return ROUGHNESS * np.sqrt(blur(np.abs(grey - blur(grey, 1)), 2))
 
 
 def _guide_channels(guide: np.ndarray, unknown: np.ndarray) -> list[np.ndarray]:
-    """Each class as a direction, and lines as ridges. Where the hole has no class, those around it are continued."""
+    """Encode classes as random unit vectors, interpolated where the hole has none, and lines as blurred ridges."""
     channels: list[np.ndarray] = []
     if guide[0].any():
         codes = CLASSES * _CLASS_CODES[guide[0]]
@@ -176,12 +197,12 @@ def _guide_channels(guide: np.ndarray, unknown: np.ndarray) -> list[np.ndarray]:
 class _Canvas:
     """The fill on one level, as it is being rebuilt."""
 
-    def __init__(self, level: _Level, price: float, coarser: "_Canvas | None") -> None:
-        self.level, self.picture = level, level.guess.copy()
+    def __init__(self, level: _Level, fill_penalty: float, coarser: "_Canvas | None") -> None:
+        self.level, self.image = level, level.guess.copy()
         # The fewer whole patches are known for the hole's size, the less the network's pixels cost.
         whole = cv2.erode((level.unknown == 0).view(np.uint8), np.ones((PATCH, PATCH), np.uint8), borderValue=0)
-        plenty = min(int(np.count_nonzero(whole)) / float(level.unknown.sum()), 4)
-        penalty = level.unknown[..., 0] * (LEAST_PRICE + price * plenty)
+        supply = min(int(np.count_nonzero(whole)) / float(level.unknown.sum()), 4)
+        penalty = level.unknown[..., 0] * (BASE_PENALTY + fill_penalty * supply)
         self.matches = Matches(level.donor, penalty, level.extent, level.wanted[..., 0] > 0)
         marks = [np.zeros_like(level.wanted)] * (level.guess.shape[2] - level.colours - 1)
         self._freedom = cv2.merge([level.wanted] * level.colours + [level.wanted * (1 - ROUGHNESS_HOLD), *marks])
@@ -193,10 +214,10 @@ class _Canvas:
     def vote(self) -> None:
         """Replace the fill with the blend of its matches."""
         box, (_, residual, correction) = self.matches.box, self._fit()
-        self._paint(box, self.picture[box.slices] - residual + correction)
+        self._paint(box, self.image[box.slices] - residual + correction)
 
     def render(self, pixels: np.ndarray, zoom: int, white: int) -> np.ndarray:
-        """The same blend within `matches.box`, cut from `pixels`, which are `zoom` times as fine as this level."""
+        """Return the blend of the matches in `matches.box`, cut from `pixels`, which are `zoom` times as fine."""
         shifts, residual, correction = self._fit()
         rest = residual - correction
         correction = correction + blur(cv2.copyTo(rest, self._known(), rest.clip(-SHIFT, SHIFT)), SOFTNESS)
@@ -204,7 +225,7 @@ class _Canvas:
         fill = self.matches.copy(pixels, zoom, shifts[:, :colours] * white, SHARPNESS if zoom > 1 else 1)
         # Blending unlike patches averages their grain away: raise it to the roughness that they had.
         box, reduced = self.matches.box.slices, shrink(fill, zoom)
-        expected = self.picture[box][..., colours, None] - residual[..., colours, None]
+        expected = self.image[box][..., colours, None] - residual[..., colours, None]
         gain = np.square(blur(expected, 4) / (blur(_roughness(reduced / white), 4) + TINY)).clip(1, MOST_GAIN) - 1
         smooth, correction = blur(reduced, 1.5), np.ascontiguousarray(correction[..., :colours]) * white
         for piece in pieces(self.level.unknown[box][..., 0] > 0, max(_PIECE // zoom, 2 * PATCH), 1):
@@ -214,9 +235,9 @@ class _Canvas:
         return fill
 
     def _fit(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Each match's shift of colour; the picture less their blend; and a smooth correction that hides the rim."""
+        """Return each match's colour offset, the image minus their blend, and a smooth correction for the rim."""
         matches = self.matches
-        differences = squares(self.picture, matches.corners) - squares(self.level.donor, matches.sources)
+        differences = squares(self.image, matches.corners) - squares(self.level.donor, matches.sources)
         means = np.full(PATCH**2, PATCH**-2, np.float32) @ differences.reshape(len(differences), PATCH**2, -1)
         shifts = means.clip(-SHIFT, SHIFT)
         shifts[:, self.level.colours :] = 0
@@ -230,4 +251,4 @@ class _Canvas:
     def _paint(self, box: Box, values: np.ndarray) -> None:
         guess = self.level.guess[box.slices]
         change = values[: guess.shape[0], : guess.shape[1]] - guess
-        self.picture[box.slices] = guess + self._freedom[box.slices] * change
+        self.image[box.slices] = guess + self._freedom[box.slices] * change
