@@ -2,7 +2,7 @@
 
     python bench/loaders.py data/coco/train --files 100000
 
-Rates are images per second of CPU time, all in this process, so they are per core and bear a busy machine.
+Rates are images per second of CPU time, all in this process, so they are per core and hold on a busy machine.
 "Files only" leaves out the holes and guides, which a GPU makes when there is one: it is the rate of one worker.
 """
 
@@ -54,7 +54,7 @@ def rates(dataset: Dataset, args: argparse.Namespace) -> None:
 
 
 def synthesize(root: Path, files: int) -> dict[str, Path]:
-    """Hard links to tiny photos, 1,000 to a folder, and a panoptic JSON that gives each ten segments."""
+    """Hard links to tiny images, 1,000 to a folder, and a panoptic JSON that gives each ten segments."""
     names = [f"{i // 1000:05d}/{i:012d}.jpg" for i in range(files)]
     for i, name in enumerate(names):
         if i % 1000 == 0:
@@ -92,7 +92,7 @@ def scaling(files: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("dataset", type=Path, nargs="*", help="photos to time the loaders on")
+    parser.add_argument("dataset", type=Path, nargs="*", help="images to time the loaders on")
     parser.add_argument("--sizes", type=int, nargs="+", default=[128, 512])
     parser.add_argument("--batch", type=int, default=32)
     parser.add_argument("--batches", type=int, default=10)

@@ -4,7 +4,7 @@
     python bench/train_step.py data/coco/train --preset paper --batch 32 --micro-batch 8 --steps 16    # a GPU
     python bench/train_step.py data/coco/train --preset paper --size 256 --batch 2 --steps 2 --random-backbones
 
-Both runs start from one seed and take turns, step by step. After a warm-up, each phase's time is its median, except
+Both runs start from one seed and alternate, step by step. After a warm-up, each phase's time is its median, except
 that data wait is a mean, and what R1 adds to a step is spread over the preset's interval. On one GPU both runs replay a
 CUDA graph, whose phases cannot be told apart.
 """
@@ -23,8 +23,8 @@ from fastfill.data.datasets import Dataset
 from fastfill.train.cluster import Cluster, join_cluster
 from fastfill.train.config import PRESETS, TrainConfig
 from fastfill.train.gan.step import AdversarialTrainer
-from fastfill.train.process_settings import training_settings
 from fastfill.train.graphed_step import WARMUP_STEPS
+from fastfill.train.process_settings import training_settings
 from fastfill.train.settings import configure
 
 
@@ -141,7 +141,8 @@ def main() -> None:
         machine = torch.cuda.get_device_name(cluster.device) if gpu else f"{torch.get_num_threads()} CPU threads"
         print(
             f"{args.preset} at {config.data.size} px (objects at {config.discriminator.object_size}), batch "
-            f"{cluster.ranks.world} x {trainer.accumulation_steps} x {trainer.micro_batch}, {'bf16' if trainer.bf16 else 'fp32'}, {machine}, "
+            f"{cluster.ranks.world} x {trainer.accumulation_steps} x {trainer.micro_batch}, "
+            f"{'bf16' if trainer.bf16 else 'fp32'}, {machine}, "
             f"torch {torch.__version__}{', backbones with random weights' if args.random_backbones else ''}\n"
         )
         report(runs, config, args.steps, PRESETS[args.preset].loss.r1_every)

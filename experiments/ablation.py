@@ -3,7 +3,7 @@
     python experiments/ablation.py data/coco/train data/ade20k/train --validation data/ade20k/val
 
 The losses are the compact preset's. The generator is a narrow one without the smooth pre-fill, so it starts from
-noise. Scores are means over held-out photos, given as mean ± standard deviation over the seeds.
+noise. Scores are means over held-out images, given as mean ± standard deviation over the seeds.
 """
 
 import argparse
@@ -66,12 +66,14 @@ def write_sheet(rows: list[Tensor], path: Path) -> None:
 
 def report(fills: dict[str, list[Tensor]], held_out: Batch, scorer: HoleScores) -> None:
     stacked = torch.stack([each for seeds in fills.values() for each in seeds], 1)
-    photos = [scorer(*sample) for sample in zip(stacked, held_out.image[:, None], held_out.hole[:, None], strict=True)]
-    means = torch.stack([torch.stack([scores[name] for name in SCORES], 1) for scores in photos]).mean(0)
+    per_image = [
+        scorer(*sample) for sample in zip(stacked, held_out.image[:, None], held_out.hole[:, None], strict=True)
+    ]
+    means = torch.stack([torch.stack([scores[name] for name in SCORES], 1) for scores in per_image]).mean(0)
     print("| Row | Hole distance | Texture | PSNR |\n|---|---|---|---|")
     for row, seeds in zip(fills, means.chunk(len(fills)), strict=True):
         cells = zip(seeds.mean(0), seeds.std(0), (3, 2, 2), strict=True)
-        print(f"| {row} | {' | '.join(f'{mean:.{digits}f} ± {noise:.{digits}f}' for mean, noise, digits in cells)} |")
+        print(f"| {row} | {' | '.join(f'{mean:.{digits}f} ± {std:.{digits}f}' for mean, std, digits in cells)} |")
 
 
 def main() -> None:
@@ -82,7 +84,7 @@ def main() -> None:
     parser.add_argument("--images", type=int, default=1600, help="for each run")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--photos", type=int, default=32, help="held-out samples to score")
-    parser.add_argument("--sheet", type=Path, help="write the holes, each row's fills and the photos to this picture")
+    parser.add_argument("--sheet", type=Path, help="write the holes, each row's fills and the originals to this image")
     parser.add_argument("--device")
     args = parser.parse_args()
 

@@ -1,1 +1,1 @@
-"""Photos, masks, guides, datasets and loaders. Importing this package does not import torch."""
+"""Datasets, the sample plan, random masks and the training loader. Importing this package does not import torch."""

@@ -14,12 +14,12 @@ from fastfill.errors import InputError, require
 
 
 class Decoder:
-    """Draws nothing at random: the plan's crops are inputs, so the samples are those of the PyTorch loader."""
+    """Decodes batches of JPEGs. The plan's crops are its inputs, so the samples are those of the PyTorch loader."""
 
     def __init__(self, batch: int, size: int, device: torch.device, threads: int) -> None:
         self.batch, self.size, self.device, self.threads = batch, size, device, threads
-        self.failure = ""  # why the last refusal came
-        # DALI loads its codecs and allocates memory at the first photo, so only decoding one shows that it works.
+        self.failure = ""  # the cause of the last failure
+        # DALI loads its codecs and allocates memory at the first image, so only decoding one shows that it works.
         Image.new("RGB", (size, size)).save(jpeg := io.BytesIO(), "JPEG")
         try:
             self._pipeline = self._build()
@@ -49,7 +49,7 @@ class Decoder:
         return pipeline
 
     def __call__(self, jpegs: Sequence[tuple[bytes, Crop]]) -> Tensor | None:
-        """uint8 [N, S, S, 3] on the device, or None if DALI refuses one of the files."""
+        """Return uint8 [N, S, S, 3] on the device, or None if DALI refuses one of the files."""
         try:
             return self._decode(jpegs)
         except RuntimeError as error:
@@ -58,13 +58,13 @@ class Decoder:
             return None
 
     def _decode(self, jpegs: Sequence[tuple[bytes, Crop]]) -> Tensor:
-        (photos,) = self._pipeline.run(
+        (images,) = self._pipeline.run(
             jpeg=[np.frombuffer(data, np.uint8) for data, _ in jpegs],
             corner=np.array([(crop.x, crop.y) for _, crop in jpegs], np.int32),
             sides=np.array([(crop.side, crop.side) for _, crop in jpegs], np.int32),
             flip=np.array([crop.flip for _, crop in jpegs], np.int32),
         )
-        return torch.from_dlpack(photos.as_tensor())
+        return torch.from_dlpack(images.as_tensor())
 
 
 def _one_line(error: Exception) -> str:

@@ -8,12 +8,12 @@ from fastfill.data.random_masks import grow
 
 _BLUR = (1, 2, 7, 17, 31, 45, 50, 45, 31, 17, 7, 2, 1)  # a Gaussian of sigma 2, summing to 256
 _WHITE = 255 * 16  # after blurring
-_LOW, _HIGH = 0.1, 0.2  # Sobel magnitudes of a picture in [0, 1]
+_LOW, _HIGH = 0.1, 0.2  # Sobel magnitudes of an image in [0, 1]
 
 
-def canny(photos: Tensor) -> Tensor:
-    """uint8 [N, H, W, 3] -> bool [N, H, W]."""
-    red, green, blue = photos.permute(3, 0, 1, 2).int().contiguous()
+def canny(images: Tensor) -> Tensor:
+    """Find the edges of uint8 [N, H, W, 3] images, as bool [N, H, W]."""
+    red, green, blue = images.permute(3, 0, 1, 2).int().contiguous()
     grey = F.pad(77 * red + 150 * green + 29 * blue, (7, 7, 7, 7), mode="replicate")
     grey = _filter(_filter(grey, _BLUR, 1) >> 8, _BLUR, 2) >> 12
     dx = _filter(grey[:, :, 2:] - grey[:, :, :-2], (1, 2, 1), 1)
@@ -43,7 +43,7 @@ def _filter(x: Tensor, taps: tuple[int, ...], axis: int) -> Tensor:
 
 
 def _connected(seeds: Tensor, within: Tensor) -> Tensor:
-    """The pixels of `within` that a chain of 8-neighbours joins to a seed."""
+    """Return the pixels of `within` that a chain of 8-neighbours joins to a seed."""
     while True:
         before = seeds
         for _ in range(8):

@@ -26,11 +26,13 @@ log = logging.getLogger(__name__)
 
 
 class Batch(NamedTuple):
+    """N training samples of S x S pixels, on the training device."""
+
     image: Tensor  # float [N, 3, S, S] in [-1, 1], channels-last
     hole: Tensor  # float [N, 1, S, S], 1 in the hole
     guide: Tensor  # uint8 [N, 3, S, S]
     instance: Tensor  # float [N, 1, S, S]: one random thing that touches the hole, or zeros
-    boxes: Tensor  # float [N, 4]: that thing's x0, y0, x1, y1, or the frame
+    boxes: Tensor  # float [N, 4]: that thing's x0, y0, x1, y1, or the whole image
     has_object: Tensor  # float [N]
     segments: Tensor  # int16 [N, S, S], as a dataset's `Panoptic.ids`
     classes: Tensor  # uint8 [N, S, S]
@@ -47,22 +49,25 @@ def batches(
     world: int = 1,
     device: torch.device | str = "cpu",
 ) -> Iterator[Batch]:
-    """Samples `start`, `start + 1`, ... dealt to `world` ranks, `batch` at a time. Skips go to `dataset.skipped`."""
+    """Yield `rank`'s shard of the samples `start`, `start + 1`, ..., which `world` ranks take `batch` at a time.
+
+    Unreadable files are replaced by others, and listed in `dataset.skipped`.
+    """
     device = torch.empty(0, device=device).device  # with its index
     # Small batches are made several at a time, or the cost of calling each tensor operation would outweigh its work.
-    most, pixels = (256, 2**23) if device.type == "cuda" else (32, 2**19)
-    together = max(1, min(most, pixels // config.size**2) // batch)
-    offsets = [step * world * batch + slot for step in range(together) for slot in range(batch)]
-    firsts = range(start + rank * batch, sys.maxsize, together * world * batch)
+    max_samples, max_pixels = (256, 2**23) if device.type == "cuda" else (32, 2**19)
+    group_size = max(1, min(max_samples, max_pixels // config.size**2) // batch)
+    offsets = [step * world * batch + slot for step in range(group_size) for slot in range(batch)]
+    starts = range(start + rank * batch, sys.maxsize, group_size * world * batch)
     decoder = _decoder(config, len(offsets), device)
     reads = _Reads(Reader(dataset, config, seed, decode=decoder is None), offsets)
-    made = map(_Assembler(dataset, config, seed, device, decoder), map_in_workers(reads, firsts, config.workers))
-    groups = _one_ahead(made, device) if device.type == "cuda" else made
+    groups = map(_Assembler(dataset, config, seed, device, decoder), map_in_workers(reads, starts, config.workers))
+    groups = _prefetch(groups, device) if device.type == "cuda" else groups
     return (Batch(*parts) for group in groups for parts in zip(*(x.split(batch) for x in group), strict=True))
 
 
 def _decoder(config: DataConfig, batch: int, device: torch.device) -> dali.Decoder | None:
-    """DALI's decoder, or None for the PyTorch loader, which "auto" also takes if DALI fails to start."""
+    """Return DALI's decoder, or None for the PyTorch loader, which "auto" also takes if DALI fails to start."""
     if not _use_dali(config, device):
         return None
     try:
@@ -92,6 +97,8 @@ class _Reads(torch.utils.data.Dataset):
 
 
 class _Assembler:
+    """Turns the samples that were read on the host into a batch on the device."""
+
     def __init__(
         self, dataset: Dataset, config: DataConfig, seed: int, device: torch.device, decoder: dali.Decoder | None
     ) -> None:
@@ -102,7 +109,7 @@ class _Assembler:
     def __call__(self, samples: Samples | InputError) -> Batch:
         if isinstance(samples, InputError):
             raise samples
-        samples, photos = self._photos(samples)
+        samples, pixels = self._pixels(samples)
         for path, cause in samples.skipped.items():
             self.dataset.skip(path, cause)
         segments, classes = samples.segments.to(self.device), samples.classes.to(self.device)
@@ -114,13 +121,13 @@ class _Assembler:
         )
         which, *colour = torch.from_numpy(random[1:]).to(self.device)
         instance = pick_object(things, hole, which)
-        image = to_image(photos)
+        image = to_image(pixels)
         if self.config.jitter:
             image = _jitter(image, *(1 + self.config.jitter * (2 * u.float().view(-1, 1, 1, 1) - 1) for u in colour))
         return Batch(
             image=image,
             hole=hole[:, None].float(),
-            guide=make_guides(kinds.tolist(), photos, segments, classes),
+            guide=make_guides(kinds.tolist(), pixels, segments, classes),
             instance=instance[:, None].float(),
             boxes=tight_boxes(instance),
             has_object=instance.view(torch.uint8).amax((1, 2)).float(),
@@ -128,20 +135,20 @@ class _Assembler:
             classes=classes,
         )
 
-    def _photos(self, samples: Samples) -> tuple[Samples, Tensor]:
+    def _pixels(self, samples: Samples) -> tuple[Samples, Tensor]:
         size = self.config.size
-        photos = torch.empty(len(samples.indices), size, size, 3, dtype=torch.uint8, device=self.device)
+        pixels = torch.empty(len(samples.indices), size, size, 3, dtype=torch.uint8, device=self.device)
         if self.decoder and samples.jpegs:
             decoded = self.decoder(list(samples.jpegs.values()))
-            if decoded is None:  # Pillow finds the culprit and has the last word, as in the PyTorch loader
+            if decoded is None:  # Pillow decides which file is unreadable, as in the PyTorch loader
                 again = Reader(self.dataset, self.config, self.seed).read(samples.indices)
                 if again.skipped.keys() <= samples.skipped.keys():
                     log.warning("DALI failed on sound files, which Pillow decoded instead: %s", self.decoder.failure)
-                return self._photos(again)
-            photos[list(samples.jpegs)] = decoded.to(self.device)
-        if samples.photos:
-            photos[list(samples.photos)] = torch.from_numpy(np.stack(list(samples.photos.values()))).to(self.device)
-        return samples, photos
+                return self._pixels(again)
+            pixels[list(samples.jpegs)] = decoded.to(self.device)
+        if samples.images:
+            pixels[list(samples.images)] = torch.from_numpy(np.stack(list(samples.images.values()))).to(self.device)
+        return samples, pixels
 
     def _holes(self, samples: Samples, things: Tensor) -> Tensor:
         holes = torch.empty_like(things, dtype=torch.bool)
@@ -155,21 +162,21 @@ class _Assembler:
         return holes
 
 
-def to_image(photos: Tensor) -> Tensor:
-    """uint8 [N, H, W, 3] -> float [N, 3, H, W] in [-1, 1], channels-last."""
-    return photos.permute(0, 3, 1, 2).float().div_(127.5).sub_(1)
+def to_image(pixels: Tensor) -> Tensor:
+    """Convert uint8 [N, H, W, 3] to float [N, 3, H, W] in [-1, 1], channels-last."""
+    return pixels.permute(0, 3, 1, 2).float().div_(127.5).sub_(1)
 
 
 def _jitter(image: Tensor, brightness: Tensor, contrast: Tensor, saturation: Tensor) -> Tensor:
     image = image.contiguous()  # broadcasting over three interleaved channels is several times slower
     grey = 0.299 * image[:, :1] + 0.587 * image[:, 1:2] + 0.114 * image[:, 2:]
-    gain = contrast * brightness  # contrast turns about mid-grey, and brightness about black
+    gain = contrast * brightness  # contrast scales around mid-grey, and brightness around black
     image.mul_(saturation * gain).add_(grey * ((1 - saturation) * gain) + (brightness - 1)).clamp_(-1, 1)
     return image.contiguous(memory_format=torch.channels_last)
 
 
-def make_guides(kinds: list[str], photos: Tensor, segments: Tensor, classes: Tensor) -> Tensor:
-    """uint8 [N, 3, S, S]: each sample's true guide, of its kind."""
+def make_guides(kinds: list[str], pixels: Tensor, segments: Tensor, classes: Tensor) -> Tensor:
+    """Make each sample's true guide, uint8 [N, 3, S, S], from `pixels` [N, S, S, 3] and [N, S, S] labels."""
     guides = classes.new_zeros(len(kinds), 3, *classes.shape[1:])
     with_classes, with_boundaries, with_edges = (
         [slot for slot, kind in enumerate(kinds) if plane in PLANES[kind]] for plane in range(3)
@@ -182,24 +189,24 @@ def make_guides(kinds: list[str], photos: Tensor, segments: Tensor, classes: Ten
             NO_LINE + mark_boundaries(chosen, torch.zeros_like(chosen, dtype=torch.bool)).byte()
         )
     if with_edges:
-        guides[with_edges, 2] = NO_LINE + canny(photos[with_edges]).byte()
+        guides[with_edges, 2] = NO_LINE + canny(pixels[with_edges]).byte()
     return guides
 
 
-def _one_ahead(made: Iterator[Batch], device: torch.device) -> Iterator[Batch]:
+def _prefetch(groups: Iterator[Batch], device: torch.device) -> Iterator[Batch]:
     """Make the next batch in a thread and on a stream of its own, so that its waits never stall the training step."""
     side = torch.cuda.Stream(device, priority=-1)
 
     def make() -> Batch:
         with torch.cuda.device(device), torch.cuda.stream(side):
-            batch = next(made)
+            batch = next(groups)
         side.synchronize()
         return batch
 
     with ThreadPoolExecutor(1) as thread:
-        coming = thread.submit(make)
+        pending = thread.submit(make)
         while True:
-            batch, coming = coming.result(), thread.submit(make)
+            batch, pending = pending.result(), thread.submit(make)
             for tensor in batch:
                 tensor.record_stream(torch.cuda.current_stream(device))
             yield batch

@@ -1,4 +1,4 @@
-"""What each training sample is. Sample i depends only on (seed, i), whatever the loader, batch size or rank."""
+"""The training sample plan. Sample i depends only on (seed, i), whatever the loader, batch size or rank."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -16,14 +16,14 @@ LOADERS = ("auto", "dali", "torch")
 
 @dataclass(frozen=True)
 class DataConfig:
-    """How photos become training samples. `masks` and `guides` map kinds to relative weights."""
+    """How images become training samples. `masks` and `guides` map kinds to relative weights."""
 
     size: int = 512
     masks: Mapping[str, float] = field(default_factory=lambda: {"comodgan": 1.0})
     guides: Mapping[str, float] = field(default_factory=lambda: {"none": 1.0})
-    crop: tuple[float, float] = (0.6, 1.0)  # range of the square crop's side, as a share of the photo's short side
+    crop: tuple[float, float] = (0.6, 1.0)  # range of the square crop's side, as a fraction of the short side
     flip: bool = True
-    jitter: float = 0.0  # brightness, contrast and saturation each vary by up to this share; 0.1 is mild
+    jitter: float = 0.0  # brightness, contrast and saturation each vary by up to this fraction; 0.1 is mild
     mask_folder: str | None = None  # the masks of kind "folder"; white is the hole
     # The rest change speed, not which samples are drawn.
     loader: str = "auto"  # "auto" is DALI on a GPU where it is installed and starts, else "torch"
@@ -49,7 +49,7 @@ class DataConfig:
             raise InputError('data.mask_folder and a weight for the mask kind "folder" go together; set both')
 
     def reduction(self, height: int, width: int) -> int:
-        """How many times a photo can shrink as it is decoded, leaving its smallest crop 1.5 times `size` or more."""
+        """Return the factor by which an image can shrink in decoding, with its smallest crop still 1.5 x `size`."""
         return next((n for n in (8, 4, 2) if min(height, width) * self.crop[0] >= 1.5 * n * self.size), 1)
 
 
@@ -61,42 +61,42 @@ def _check_weights(name: str, weights: Mapping[str, float], kinds: Sequence[str]
 
 
 def stream(seed: int, index: int, purpose: str) -> np.random.Generator:
-    """Random numbers that belong to one sample and one purpose, so that changing one setting leaves the rest alone."""
+    """Return the random generator of one sample and purpose, so that a changed setting leaves other draws alone."""
     return np.random.default_rng([seed % 2**64, index, *purpose.encode()])
 
 
 def uniforms(streams: Iterable[np.random.Generator], *shape: int) -> np.ndarray:
-    """[N, *shape] in [0, 1), a row from each stream."""
+    """Draw [N, *shape] numbers in [0, 1), a row from each stream."""
     return np.stack([each.random(shape) for each in streams])
 
 
 def choose(weights: Mapping[str, float], uniform: np.ndarray) -> np.ndarray:
-    """A kind for each uniform number, whatever the order of `weights`."""
+    """Pick a kind for each uniform number, by its weight and whatever the order of `weights`."""
     kinds = sorted(weights)
     edges = np.cumsum([weights[kind] for kind in kinds])
     return np.array(kinds)[np.searchsorted(edges / edges[-1], uniform, side="right")]
 
 
 @lru_cache(maxsize=4)
-def _epoch_order(seed: int, epoch: int, photos: int) -> np.ndarray:
-    return stream(seed, epoch, "order").permutation(np.arange(photos, dtype=np.uint32))
+def _epoch_order(seed: int, epoch: int, count: int) -> np.ndarray:
+    return stream(seed, epoch, "order").permutation(np.arange(count, dtype=np.uint32))
 
 
-def candidates(seed: int, index: int, photos: int) -> Iterable[int]:
-    """The photo of sample `index`, then the ones that stand in for it if it cannot be read.
+def candidates(seed: int, index: int, count: int) -> Iterable[int]:
+    """Yield the image of sample `index`, of `count` images, then those that replace it if it cannot be read.
 
-    Every epoch shows each photo once, in an order of its own.
+    Every epoch shows each image once, in an order of its own.
     """
-    epoch, position = divmod(index, photos)
-    order = _epoch_order(seed, epoch, photos)
+    epoch, position = divmod(index, count)
+    order = _epoch_order(seed, epoch, count)
     yield int(order[position])
-    first = int(stream(seed, index, "spare").integers(photos))
-    yield from (int(order[(first + step) % photos]) for step in range(photos))
+    first = int(stream(seed, index, "spare").integers(count))
+    yield from (int(order[(first + step) % count]) for step in range(count))
 
 
 @dataclass(frozen=True)
 class Crop:
-    """A square of the upright photo, mirrored if `flip`."""
+    """A square of the upright image, mirrored if `flip`."""
 
     x: int
     y: int
@@ -105,7 +105,7 @@ class Crop:
 
     @classmethod
     def draw(cls, config: DataConfig, seed: int, index: int, height: int, width: int) -> "Crop":
-        """A random crop. It is never enlarged unless the photo is smaller than `config.size`."""
+        """Draw the crop of sample `index`. It is never enlarged unless the image is smaller than `config.size`."""
         scale, x, y, flip = stream(seed, index, "crop").random(4)
         (low, high), short = config.crop, min(height, width)
         side = min(short, max(config.size, round(short * low * (high / low) ** scale)))
@@ -113,14 +113,14 @@ class Crop:
 
     @classmethod
     def centre(cls, height: int, width: int) -> "Crop":
-        """The largest central square."""
+        """Return the largest central square."""
         side = min(height, width)
         return cls((width - side) // 2, (height - side) // 2, side)
 
     def times(self, factor: int) -> "Crop":
-        """The same square in a photo `factor` times as large."""
+        """Return the same square in an image `factor` times as large."""
         return Crop(self.x * factor, self.y * factor, self.side * factor, self.flip)
 
     def of(self, array: np.ndarray) -> np.ndarray:
-        """The square, not yet mirrored, as a view of [H, W, ...]."""
+        """Return the square, not yet mirrored, as a view of [H, W, ...]."""
         return array[self.y : self.y + self.side, self.x : self.x + self.side]

@@ -17,7 +17,7 @@ from fastfill.io.images import DECODER_ERRORS
 
 Streams = Sequence[np.random.Generator]
 
-TRIES = 8
+TRIES = 8  # draws of one mask, after which the last is kept whatever its area
 SILHOUETTE = 128  # px
 
 
@@ -27,8 +27,11 @@ class Masks:
     def __init__(self, dataset: Dataset, size: int, device: torch.device) -> None:
         self.dataset, self.size, self.device = dataset, size, device
 
-    def __call__(self, kind: str, streams: Streams, things: Tensor, most: float = 1) -> Tensor:
-        """A mask from each stream, drawn again while its share of the frame is outside the kind's range or `most`."""
+    def __call__(self, kind: str, streams: Streams, things: Tensor, max_fraction: float = 1) -> Tensor:
+        """Draw a bool [N, S, S] mask from each stream. `things` [N, S, S] holds each pixel's thing id, or 0.
+
+        A mask is drawn again if its fraction of the image is outside the kind's range, or reaches `max_fraction`.
+        """
         make, low, high = {
             "comodgan": (self._comodgan, 0, 1),
             "object-shaped": (self._object_shaped, 0, 1),
@@ -38,8 +41,8 @@ class Masks:
         }[kind]
         masks = make(streams, things)
         for _ in range(TRIES - 1):
-            share = area(masks) / self.size**2
-            if not (again := ((share <= low) | (share >= min(high, most))).nonzero()[:, 0].tolist()):
+            fraction = area(masks) / self.size**2
+            if not (again := ((fraction <= low) | (fraction >= min(high, max_fraction))).nonzero()[:, 0].tolist()):
                 break
             masks[again] = make([streams[i] for i in again], things[again])
         return masks
@@ -49,7 +52,7 @@ class Masks:
         return torch.from_numpy(silhouettes(self.dataset)).to(self.device)
 
     def _random(self, streams: Streams, count: int) -> Tensor:
-        """[count, N] uniform numbers."""
+        """Draw [count, N] uniform numbers."""
         return torch.from_numpy(uniforms(streams, count).T).to(self.device)
 
     def _comodgan(self, streams: Streams, things: Tensor) -> Tensor:
@@ -62,7 +65,7 @@ class Masks:
         return strokes.draw(strokes.DEEPFILL, streams, self.size, self.device)
 
     def _silhouette(self, streams: Streams) -> Tensor:
-        """One from the library, mirrored half the time, and mostly shifted with wrap-around."""
+        """Draw one from the library, mirrored half the time, and mostly shifted with wrap-around."""
         which, mirror, shifted, *shift = self._random(streams, 5)[..., None]
         shapes = self._library[(which * len(self._library)).long()].float()
         shapes = F.interpolate(shapes, self.size, mode="bilinear")[:, 0] > 127.5
@@ -91,7 +94,7 @@ class Masks:
         return masks & dilate(~hidden, margin.ceil())
 
     def _gap(self, streams: Streams, things: Tensor) -> Tensor:
-        """The band round one or two objects' outlines, or a quarter of the time only its outer half."""
+        """Draw the band around one or two objects' outlines, or a quarter of the time only its outer half."""
         first, second, radius, outer = self._random(streams, 4)
         everywhere = torch.ones_like(things, dtype=torch.bool)
         objects = pick_object(things, everywhere, first) | pick_object(things, everywhere, second)
@@ -102,6 +105,7 @@ class Masks:
 
 
 def area(masks: Tensor) -> Tensor:
+    """Count the pixels of each mask, as [N]."""
     return masks.flatten(1).count_nonzero(1)
 
 
@@ -126,7 +130,7 @@ def dilate(masks: Tensor, radius: Tensor, disc: bool = False) -> Tensor:
 
 
 def overlaps(things: Tensor, masks: Tensor) -> tuple[Tensor, Tensor]:
-    """Each thing's area outside and inside the mask, as two [N, K + 1] tensors whose column 0 is zero."""
+    """Count each thing's pixels outside and inside the mask, as two [N, K + 1] tensors whose column 0 is zero."""
     bins = (2 * things.int() + masks).flatten(1).long()
     counts = torch.zeros(len(things), 2 * int(things.max()) + 2, dtype=torch.int32, device=things.device)
     counts.scatter_add_(1, bins, counts.new_ones(1, 1).expand_as(bins))
@@ -135,32 +139,32 @@ def overlaps(things: Tensor, masks: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def pick_object(things: Tensor, masks: Tensor, uniform: Tensor) -> Tensor:
-    """The whole of one thing that touches the mask, each as likely as the next; empty where none does."""
+    """Pick, uniformly, one thing that touches each mask, and return its whole mask; empty where none touches."""
     rank = (overlaps(things, masks)[1] > 0).cumsum(1)
     chosen = (rank <= (uniform * rank[:, -1]).long()[:, None]).sum(1)  # past the last thing if none touches
     return things == chosen.to(things.dtype)[:, None, None]
 
 
 def tight_boxes(masks: Tensor) -> Tensor:
-    """float [N, 4] of x0, y0, x1, y1 with exclusive ends; the whole frame for an empty mask."""
+    """Return float [N, 4] boxes of x0, y0, x1, y1 with exclusive ends; the whole image for an empty mask."""
     occupied = torch.stack([masks.view(torch.uint8).amax(1), masks.view(torch.uint8).amax(2)], 1)
     return torch.cat([occupied.argmax(2), masks.shape[-1] - occupied.flip(2).argmax(2)], 1).float()
 
 
-def silhouettes(dataset: Dataset, photos: int = 512, least: int = 256) -> np.ndarray:
-    """uint8 [L, 128, 128]: the dataset's own objects where they lie in their frames, topped up with random blobs."""
+def silhouettes(dataset: Dataset, max_images: int = 512, min_shapes: int = 256) -> np.ndarray:
+    """Collect uint8 [L, 128, 128] shapes: the dataset's objects in place, and random blobs if those are too few."""
     shapes, random = [], stream(0, 0, "silhouettes")
-    sample = random.choice(len(dataset), min(len(dataset), 16 * photos), replace=False).tolist()
-    for index in [index for index in sample if dataset.labelled(index)][:photos]:
+    sample = random.choice(len(dataset), min(len(dataset), 16 * max_images), replace=False).tolist()
+    for index in [index for index in sample if dataset.labelled(index)][:max_images]:
         try:
             layout = dataset.layout(index)
         except DECODER_ERRORS:
-            continue  # the file is named when its photo comes up
+            continue  # the file is named when its image comes up
         assert layout is not None
         segments = nearest(layout.ids, 2 * SILHOUETTE, 2 * SILHOUETTE)
-        shares = np.bincount(segments[segments > 0]) / segments.size
-        shapes += [_shrink(segments == thing) for thing in np.flatnonzero((shares > 0.02) & (shares < 0.4))]
-    return np.stack(shapes + [_shrink(_blob(random)) for _ in range(least - len(shapes))])
+        fractions = np.bincount(segments[segments > 0]) / segments.size
+        shapes += [_shrink(segments == thing) for thing in np.flatnonzero((fractions > 0.02) & (fractions < 0.4))]
+    return np.stack(shapes + [_shrink(_blob(random)) for _ in range(min_shapes - len(shapes))])
 
 
 def _shrink(shape: np.ndarray) -> np.ndarray:
@@ -168,7 +172,7 @@ def _shrink(shape: np.ndarray) -> np.ndarray:
 
 
 def _blob(random: np.random.Generator) -> np.ndarray:
-    """A stretched, turned, closed curve whose radius is a few random harmonics."""
+    """Draw a stretched, rotated, closed curve whose radius is a few random harmonics."""
     angle, harmonic = np.linspace(0, 2 * np.pi, 96, endpoint=False), np.arange(2, 9)[:, None]
     wobble = random.normal(0, 0.4, (7, 1)) / harmonic * np.cos(harmonic * angle + random.uniform(0, 2 * np.pi, (7, 1)))
     curve = np.exp(wobble.sum(0) + 1j * angle) * random.uniform(0.08, 0.25)

@@ -25,36 +25,37 @@ from fastfill.io.panoptic import Panoptic
 
 T = TypeVar("T")
 Opened = tuple[np.ndarray | bytes, tuple[int, int], Panoptic | None]  # (reduced pixels or a JPEG, full (H, W), labels)
-MOST_SKIPS = 1000  # in a row, before a dataset counts as unreadable
+MAX_SKIPS = 1000  # in a row, before a dataset counts as unreadable
 
 
 @dataclass
 class Samples:
-    """Cropped photos and labels for N samples, on the host."""
+    """Cropped images and labels for N samples, on the host."""
 
     indices: list[int]
     segments: Tensor  # int16 [N, S, S], as in `Panoptic`
     classes: Tensor  # uint8 [N, S, S]
     labelled: np.ndarray  # bool [N]
     mask_kinds: np.ndarray  # str [N]
-    photos: dict[int, np.ndarray] = field(default_factory=dict)  # slot -> uint8 [S, S, 3]
+    images: dict[int, np.ndarray] = field(default_factory=dict)  # slot -> uint8 [S, S, 3]
     jpegs: dict[int, tuple[bytes, Crop]] = field(default_factory=dict)  # the other slots, left for DALI to decode
     holes: dict[int, np.ndarray] = field(default_factory=dict)  # slot -> bool [S, S], from the user's folder
     skipped: dict[str, str] = field(default_factory=dict)  # path -> cause
 
 
 class Reader:
-    """Reads samples by number. An unreadable file's place goes to another, chosen by the sample's number alone."""
+    """Reads samples by index. An unreadable file is replaced by another, chosen by the sample's index alone."""
 
     def __init__(self, dataset: Dataset, config: DataConfig, seed: int, *, decode: bool = True) -> None:
         self.dataset, self.config, self.seed, self.decode = dataset, config, seed, decode
         self._masks = Dataset.open(config.mask_folder) if config.mask_folder else None
         self._unreadable: dict[Path, str] = {}
         self._cache: dict[int, Opened] = {}
-        # A cache only pays if it holds most of the dataset, and a decoded photo is rarely under half a megabyte.
-        self._room = config.cache_mb << 20 if not config.workers and len(dataset) <= 2 * config.cache_mb else 0
+        # A cache only pays if it holds most of the dataset, and a decoded image is rarely under half a megabyte.
+        self._cache_left = config.cache_mb << 20 if not config.workers and len(dataset) <= 2 * config.cache_mb else 0
 
     def read(self, indices: list[int]) -> Samples:
+        """Read and crop the samples `indices`."""
         shape = (len(indices), self.config.size, self.config.size)
         samples = Samples(
             indices,
@@ -64,37 +65,37 @@ class Reader:
             mask_kinds=choose(self.config.masks, uniforms(stream(self.seed, i, "mask kind") for i in indices)),
         )
         for slot, index in enumerate(indices):
-            self._read_photo(samples, slot, index)
+            self._read_image(samples, slot, index)
             if samples.mask_kinds[slot] == "folder":
                 self._read_hole(samples, slot, index)
         return samples
 
-    def _read_photo(self, samples: Samples, slot: int, index: int) -> None:
+    def _read_image(self, samples: Samples, slot: int, index: int) -> None:
         order, size = candidates(self.seed, index, len(self.dataset)), self.config.size
-        photo, shape, layout = self._first_readable(self.dataset, order, self._open, samples)
+        image, shape, layout = self._first_readable(self.dataset, order, self._open, samples)
         factor = self.config.reduction(*shape)
         crop = Crop.draw(self.config, self.seed, index, shape[0] // factor, shape[1] // factor)
-        if isinstance(photo, bytes):
-            samples.jpegs[slot] = (photo, crop.times(factor))
+        if isinstance(image, bytes):
+            samples.jpegs[slot] = (image, crop.times(factor))
         else:
-            samples.photos[slot] = crop_image(photo, crop, size)
+            samples.images[slot] = crop_image(image, crop, size)
         if layout:
             segments = crop_labels(layout.ids, crop.times(factor), size)
             samples.segments.numpy()[slot] = segments
             samples.classes.numpy()[slot] = layout.classes.take(segments)
             samples.labelled[slot] = True
 
-    def _open(self, photo: int) -> Opened:
-        if photo in self._cache:
-            return self._cache[photo]
-        path = self.dataset.path(photo)
+    def _open(self, index: int) -> Opened:
+        if index in self._cache:
+            return self._cache[index]
+        path = self.dataset.path(index)
         if not self.decode and (shape := _plain_jpeg_shape(data := path.read_bytes())):
-            return data, shape, self.dataset.layout(photo, shape)
+            return data, shape, self.dataset.layout(index, shape)
         pixels, shape = read_reduced(path, self.config.reduction)
-        layout = self.dataset.layout(photo, shape)
-        if (cost := pixels.nbytes + (layout.ids.nbytes if layout else 0)) <= self._room:
-            self._room -= cost
-            self._cache[photo] = (pixels, shape, layout)
+        layout = self.dataset.layout(index, shape)
+        if (cost := pixels.nbytes + (layout.ids.nbytes if layout else 0)) <= self._cache_left:
+            self._cache_left -= cost
+            self._cache[index] = (pixels, shape, layout)
         return pixels, shape, layout
 
     def _read_hole(self, samples: Samples, slot: int, index: int) -> None:
@@ -106,7 +107,7 @@ class Reader:
         samples.holes[slot] = hole[:, ::-1] if self.config.flip and random.random() < 0.5 else hole
 
     def _first_readable(self, files: Dataset, order: Iterable[int], read: Callable[[int], T], samples: Samples) -> T:
-        for index in islice(order, MOST_SKIPS):
+        for index in islice(order, MAX_SKIPS):
             path = files.path(index)
             if path not in self._unreadable:
                 try:
@@ -118,13 +119,14 @@ class Reader:
 
 
 def crop_image(pixels: np.ndarray, crop: Crop, size: int) -> np.ndarray:
-    """uint8 [size, size, 3], resized with an antialiasing cubic filter."""
+    """Crop uint8 [H, W, 3] and resize it to [size, size, 3], with an antialiasing cubic filter."""
     square = torch.from_numpy(np.ascontiguousarray(crop.of(pixels)))[None].permute(0, 3, 1, 2)
     square = F.interpolate(square, size, mode="bicubic", antialias=True)
     return (square.flip(3) if crop.flip else square)[0].permute(1, 2, 0).numpy()
 
 
 def crop_labels(labels: np.ndarray, crop: Crop, size: int) -> np.ndarray:
+    """Crop [H, W] labels and resize them to [size, size], by nearest neighbour."""
     square = nearest(crop.of(labels), size, size)
     return square[:, ::-1] if crop.flip else square
 
@@ -137,7 +139,7 @@ def _read_mask(path: Path, size: int) -> np.ndarray:
 
 
 def _plain_jpeg_shape(data: bytes) -> tuple[int, int] | None:
-    """(H, W) of a whole, upright, grey or RGB JPEG. Decoders disagree on other files, so those stay with Pillow."""
+    """Return the (H, W) of a whole, upright, grey or RGB JPEG. Decoders disagree on others, which go to Pillow."""
     if not (data.startswith(b"\xff\xd8") and data.endswith(b"\xff\xd9")):
         return None
     with suppress(*DECODER_ERRORS, Image.DecompressionBombError), Image.open(io.BytesIO(data)) as image:

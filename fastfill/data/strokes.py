@@ -23,7 +23,7 @@ class Style:
     strokes: tuple[int, int]
     segments: tuple[int, int]
     width: tuple[int, int]
-    boxes: tuple[tuple[int, float], ...] = ()  # (the most boxes, their longest side as a share of the frame)
+    boxes: tuple[tuple[int, float], ...] = ()  # (the maximum count, their longest side as a fraction of the frame)
     flip: bool = False
 
 
@@ -33,7 +33,7 @@ DEEPFILL = Style(256, (1, 3), (4, 11), (12, 39))
 
 
 def draw(style: Style, streams: Sequence[np.random.Generator], size: int, device: torch.device) -> Tensor:
-    """bool [N, size, size]: a random mask from each stream."""
+    """Draw a random mask from each stream, as bool [N, size, size]."""
     return rasterize(*_segments(style, streams), *_boxes(style, streams), len(streams), size, device)
 
 
@@ -42,15 +42,15 @@ def _integers(uniform: np.ndarray, low: int, high: int) -> np.ndarray:
 
 
 def _segments(style: Style, streams: Sequence[np.random.Generator]) -> tuple[np.ndarray, np.ndarray]:
-    """[K, 5] of x0, y0, x1, y1, radius as shares of the frame, and the sample that owns each."""
+    """Return [K, 5] of x0, y0, x1, y1, radius as fractions of the frame, and the sample that owns each."""
     strokes, segments, frame = style.strokes[1], style.segments[1], style.frame
     count, flip_x, flip_y = uniforms(streams, 3, 1).transpose(1, 0, 2)
     below, above, x, y, length, width = uniforms(streams, 6, strokes).transpose(1, 0, 2)
-    turns = uniforms(streams, segments, strokes).transpose(1, 0, 2)
+    angles = uniforms(streams, segments, strokes).transpose(1, 0, 2)
     normal = np.stack([stream.standard_normal((segments, strokes)) for stream in streams], 1)
 
     mean = frame * math.sqrt(2) / 8
-    heading = 2 * math.pi / 5 + 2 * math.pi / 15 * (turns * (below + above) - below)
+    heading = 2 * math.pi / 5 + 2 * math.pi / 15 * (angles * (below + above) - below)
     heading[::2] *= -1
     steps = np.stack([np.cos(heading), np.sin(heading)], -1) * (mean + mean // 2 * normal).clip(0, 2 * mean)[..., None]
     path = [np.floor(np.stack([x, y], -1) * frame)]
@@ -67,11 +67,11 @@ def _segments(style: Style, streams: Sequence[np.random.Generator]) -> tuple[np.
 
 
 def _boxes(style: Style, streams: Sequence[np.random.Generator]) -> tuple[np.ndarray, np.ndarray]:
-    """[K, 4] of x0, y0, x1, y1 as shares of the frame, and the sample that owns each."""
+    """Return [K, 4] of x0, y0, x1, y1 as fractions of the frame, and the sample that owns each."""
     boxes, owners = [np.empty((0, 4))], [np.empty(0, np.int64)]
-    for most, longest in style.boxes:
-        owner, box = np.nonzero(np.arange(most) < _integers(uniforms(streams, 1), 0, most))
-        centre, side = uniforms(streams, most, 2, 2)[owner, box].transpose(1, 0, 2)
+    for max_boxes, longest in style.boxes:
+        owner, box = np.nonzero(np.arange(max_boxes) < _integers(uniforms(streams, 1), 0, max_boxes))
+        centre, side = uniforms(streams, max_boxes, 2, 2)[owner, box].transpose(1, 0, 2)
         boxes.append(np.hstack([centre - side * longest / 2, centre + side * longest / 2]))
         owners.append(owner)
     return np.concatenate(boxes), np.concatenate(owners)
@@ -86,7 +86,7 @@ def rasterize(
     size: int,
     device: torch.device,
 ) -> Tensor:
-    """bool [count, size, size], true where a pixel's centre lies in one of its sample's shapes."""
+    """Return bool [count, size, size], true where a pixel's centre lies in one of its sample's shapes."""
 
     def columns(shapes: np.ndarray) -> Tensor:
         return torch.from_numpy((shapes.T * size).astype(np.float32)).to(device)[..., None]

@@ -21,7 +21,7 @@ _POSIX = os.name == "posix"
 
 
 def map_in_workers(dataset: Dataset, keys: Iterable[Any], workers: int) -> Iterator[Any]:
-    """`dataset[key]` for each key, in order, computed by `workers` processes, or by this one if that is 0.
+    """Yield `dataset[key]` for each key, in order, computed by `workers` processes, or by this one if that is 0.
 
     The workers ignore SIGINT and SIGTERM. A terminal or a scheduler sends those to the whole process group, and the
     parent may still need batches to finish its step.

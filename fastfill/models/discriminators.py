@@ -1,4 +1,4 @@
-"""The discriminators of arXiv 2212.06310, which judge a whole image or one object, and three for patches."""
+"""The discriminators of arXiv 2212.06310, for a whole image or one object, and three for patches."""
 
 import math
 from collections.abc import Sequence
@@ -16,12 +16,12 @@ from fastfill.ops.checks import no_autocast
 
 
 class View(NamedTuple):
-    """What a discriminator is shown."""
+    """A discriminator's input."""
 
     image: Tensor  # [N, 3, H, W]
     masks: Tensor  # [N, 1, H, W], the hole; or [N, 2, H, W], the hole and the object
     guide: Tensor | None = None  # uint8 [N, 3, H, W]
-    features: Sequence[Tensor] = ()  # a frozen network's, of `image`
+    features: Sequence[Tensor] = ()  # a frozen backbone's features of `image`
     tokens: Sequence[Tensor] = ()  # maps of a frozen transformer's patch tokens
 
     def detach(self) -> "View":
@@ -29,16 +29,18 @@ class View(NamedTuple):
         return self._replace(image=self.image.detach(), features=features, tokens=tokens)
 
 
-class Verdict(NamedTuple):
+class DiscriminatorOutput(NamedTuple):
+    """A discriminator's output."""
+
     logits: list[Tensor]  # each [N, 1] for whole images, or [N, 1, h, w] for patches
     hidden: list[Tensor]  # maps for feature matching
-    hinge: bool = False  # the loss that the logits are meant for; otherwise the non-saturating one
+    hinge: bool = False  # whether the logits are for the hinge loss, and not the non-saturating one
 
 
-def _widths(size: int, first: int, most: int) -> tuple[list[int], int]:
-    """The channels at each scale while `size` halves to between 4 and 7, and that last size."""
+def _widths(size: int, first: int, max_width: int) -> tuple[list[int], int]:
+    """Return the channels at each scale while `size` halves to between 4 and 7, and that last size."""
     halvings = size.bit_length() - 3
-    return [min(first << i, most) for i in range(halvings + 1)], size >> halvings
+    return [min(first << i, max_width) for i in range(halvings + 1)], size >> halvings
 
 
 class _Stem(nn.Module):
@@ -65,18 +67,18 @@ class _ResidualBlock(nn.Module):
 
 
 def minibatch_stddev(x: Tensor) -> Tensor:
-    """Append a channel: the mean deviation within groups of up to four samples.
+    """Append a channel to [N, C, H, W]: the mean std within groups of up to four samples.
 
-    Groups are neighbours, so they stay the same when a batch is split into passes or among processes.
+    Groups are neighbours, so they stay the same when a batch is split into micro-batches or among ranks.
     """
     n, _, h, w = x.shape
     group = next(g for g in (4, 3, 2, 1) if n % g == 0)
-    deviation = (x.unflatten(0, (-1, group)).var(1, correction=0) + 1e-8).sqrt().mean((1, 2, 3))
-    return ops.cat([x, deviation.view(-1, 1, 1, 1).repeat(1, group, h, w).view(n, 1, h, w)])
+    std = (x.unflatten(0, (-1, group)).var(1, correction=0) + 1e-8).sqrt().mean((1, 2, 3))
+    return ops.cat([x, std.view(-1, 1, 1, 1).repeat(1, group, h, w).view(n, 1, h, w)])
 
 
 class ResidualDiscriminator(nn.Module):
-    """StyleGAN2's, for views of `size` pixels with `masks` planes of masks."""
+    """StyleGAN2's discriminator, for views of `size` pixels with `masks` mask channels."""
 
     def __init__(self, size: int, masks: int, width: int, max_width: int, embedding: int) -> None:
         super().__init__()
@@ -86,11 +88,11 @@ class ResidualDiscriminator(nn.Module):
         self.conv = Conv(widths[-1] + 1, widths[-1], 3)
         self.head = nn.Sequential(Linear(widths[-1] * side * side, max_width, act=LRELU), Linear(max_width, 1))
 
-    def forward(self, view: View) -> Verdict:
+    def forward(self, view: View) -> DiscriminatorOutput:
         x = self.blocks(self.stem(view.image, view.masks, view.guide))
-        with no_autocast(x):  # the deviation is a small difference of large values
+        with no_autocast(x):  # the std is a small difference of large values
             x = self.conv(minibatch_stddev(x.to(self.conv.weight.dtype)))
-        return Verdict([self.head(x.flatten(1))], [])
+        return DiscriminatorOutput([self.head(x.flatten(1))], [])
 
 
 class SemanticDiscriminator(nn.Module):
@@ -105,21 +107,21 @@ class SemanticDiscriminator(nn.Module):
         self.summary = Linear(widths[-1] * side * side, max_width, act=LRELU)
         self.head = nn.Sequential(Linear(max_width + token, max_width, act=LRELU), Linear(max_width, 1))
 
-    def forward(self, view: View) -> Verdict:
+    def forward(self, view: View) -> DiscriminatorOutput:
         image, masks, guide, (token,), _ = view
         assert guide is not None
         if image.shape[2] != self.size:
             image, masks = (F.adaptive_avg_pool2d(t, self.size) for t in (image, masks))
             guide = F.interpolate(guide, self.size, mode="nearest-exact")
         summary = self.summary(self.downs(self.stem(image, masks, guide)).flatten(1))
-        return Verdict([self.head(torch.cat([summary, token], 1))], [])
+        return DiscriminatorOutput([self.head(torch.cat([summary, token], 1))], [])
 
 
 class SpectralConv(nn.Module):
     """A convolution whose weight is divided by its largest singular value (arXiv 1802.05957).
 
-    `refresh` tracks that value, once per optimiser step rather than per call, so that all passes of a step see one
-    network.
+    `power_iteration` tracks that value, once per optimiser step rather than per call, so that all forward passes of a
+    step use the same weights.
     """
 
     def __init__(
@@ -131,11 +133,11 @@ class SpectralConv(nn.Module):
         self.left, self.right = nn.Buffer(torch.randn(cout)), nn.Buffer(torch.empty(cin * k * k))
         self.down, self.stride, self.act, self.gain = down, stride, act, gain
         for _ in range(15):
-            self.refresh()
+            self.power_iteration()
 
     @torch.no_grad()
-    def refresh(self) -> None:
-        """One power iteration."""
+    def power_iteration(self) -> None:
+        """Update the estimates of the first singular vectors."""
         matrix = self.weight.flatten(1)
         F.normalize(self.left @ matrix, dim=0, out=self.right)
         F.normalize(matrix @ self.right, dim=0, out=self.left)
@@ -156,14 +158,14 @@ class ProjectedDiscriminator(nn.Module):
         self.bodies = nn.ModuleList(SpectralConv(c, width, 3, gain=2) for c in channels)
         self.heads = nn.ModuleList(SpectralConv(width, 1, 1, act=LINEAR, gain=2) for _ in channels)
 
-    def forward(self, view: View) -> Verdict:
+    def forward(self, view: View) -> DiscriminatorOutput:
         maps = [*view.features[: len(self.bodies) - len(view.tokens)], *view.tokens]
         hidden = [body(x) for body, x in zip(self.bodies, maps, strict=True)]
-        return Verdict([head(x).float() for head, x in zip(self.heads, hidden, strict=True)], hidden)
+        return DiscriminatorOutput([head(x).float() for head, x in zip(self.heads, hidden, strict=True)], hidden)
 
 
 class PatchDiscriminator(nn.Module):
-    """Judges patches of about 40 pixels from their colours alone."""
+    """Classifies patches of about 40 pixels from their colours alone."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -176,12 +178,12 @@ class PatchDiscriminator(nn.Module):
         )
         self.head = SpectralConv(2 * width, 1, 1, act=LINEAR, gain=2)
 
-    def forward(self, view: View) -> Verdict:
+    def forward(self, view: View) -> DiscriminatorOutput:
         height, width = view.image.shape[2:]
         maps = [F.pixel_unshuffle(view.image[:, :, height % 2 :, width % 2 :], 2)]
         for layer in self.layers:
             maps.append(layer(maps[-1]))
-        return Verdict([self.head(maps[-1]).float()], maps[2:])
+        return DiscriminatorOutput([self.head(maps[-1]).float()], maps[2:])
 
 
 class SNPatchDiscriminator(nn.Module):
@@ -194,5 +196,5 @@ class SNPatchDiscriminator(nn.Module):
         for weight in (each for each in self.parameters() if each.ndim == 4):
             weight.detach().div_(math.sqrt(weight[0].numel()))  # the scale that the published learning rate is for
 
-    def forward(self, view: View) -> Verdict:
-        return Verdict([self.layers(ops.cat([view.image, view.masks])).float()], [], hinge=True)
+    def forward(self, view: View) -> DiscriminatorOutput:
+        return DiscriminatorOutput([self.layers(ops.cat([view.image, view.masks])).float()], [], hinge=True)

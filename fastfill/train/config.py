@@ -19,10 +19,10 @@ SECTIONS = {
 _ALL_GUIDES = {"none": 0.3, "panoptic": 0.3, "semantic": 0.15, "instance-edge": 0.1, "edge": 0.15}
 
 
-def _check(section: Any, prefix: str, **least: float) -> None:
-    """Every number in `section` must be finite, and at least 0 or what `least` says."""
+def _check(section: Any, prefix: str, **minimum: float) -> None:
+    """Every number in `section` must be finite, and at least 0 or what `minimum` says."""
     for name in (f.name for f in fields(section)):
-        value, low = getattr(section, name), least.get(name, 0)
+        value, low = getattr(section, name), minimum.get(name, 0)
         numbers = value if isinstance(value, tuple) else [value]
         if not all(low <= x < math.inf for x in numbers if isinstance(x, int | float)):
             raise InputError(f"{prefix}{name} must be finite and at least {low}, got {value}")
@@ -42,14 +42,14 @@ class LossConfig:
     matching: float = 0.0
     perceptual: tuple[float, ...] = (10.0, 10.0, 10.0, 10.0)  # one for each stage
     pixel: float = 0.0
-    stages: float = 0.0  # L1 on the gated network's coarse and refined pictures, outside the hole too
-    tokens: float = 0.0  # cosine distance of discriminator.backbone's patch tokens, which `projected` then judges too
+    stages: float = 0.0  # L1 on the gated network's coarse and refined images, outside the hole too
+    tokens: float = 0.0  # cosine distance of discriminator.backbone's patch tokens, which `projected` then takes too
     backbone: str = "openmmlab/upernet-convnext-tiny"
     r1: float = 10.0
     r1_every: int = 16  # steps
     warmup: int = 0  # images over which the discriminators' terms rise from 0
-    hole_floor: float = 1.0  # per-pixel terms are divided by the hole's share of the frame, but by no less than this
-    shift: int = 0  # per-pixel terms see the frame rolled by up to this many pixels
+    hole_floor: float = 1.0  # per-pixel terms are divided by the hole's fraction of the image, but by no less than this
+    shift: int = 0  # per-pixel terms see the image rolled by up to this many pixels
 
     def __post_init__(self) -> None:
         _check(self, "loss.", r1_every=1, hole_floor=0.001)
@@ -65,6 +65,8 @@ class LossConfig:
 
 @dataclass(frozen=True)
 class DiscriminatorConfig:
+    """The discriminators' widths, input sizes and frozen backbone."""
+
     width: int = 64
     max_width: int = 512
     embedding: int = 16
@@ -82,12 +84,12 @@ class DiscriminatorConfig:
 
 @dataclass(frozen=True)
 class AugmentConfig:
-    """What varies a segmenter's samples, beyond `DataConfig`."""
+    """The augmentation of a segmenter's samples, beyond that of `DataConfig`."""
 
-    holes: float = 0.35  # the share of samples that keep their hole
-    paste: float = 0.3  # the share that get things from another sample
-    warp: float = 1.0  # strength of the random zoom, stretch and turn
-    dropout: float = 0.2  # the share of the backbone's channels that are dropped
+    holes: float = 0.35  # the fraction of samples that keep their hole
+    paste: float = 0.3  # the fraction that get things from another sample
+    warp: float = 1.0  # strength of the random zoom, stretch and rotation
+    dropout: float = 0.2  # the fraction of the backbone's channels that are dropped
 
     def __post_init__(self) -> None:
         _check(self, "augment.")
@@ -97,16 +99,18 @@ class AugmentConfig:
 
 @dataclass(frozen=True)
 class OptimizerConfig:
+    """The optimisers, their learning-rate schedule and the EMA of the generator."""
+
     muon: bool = False  # for the generator's convolutions, in place of Adam
-    muon_decay: float = 0.0  # each step shrinks those convolutions by this share of the rate
+    muon_decay: float = 0.0  # each step shrinks those convolutions by this fraction of the learning rate
     rate: float = 0.001
     discriminator_rate: float = 0.001
-    fine_tune: float = 1.0  # multiplies the generator's rate when it starts from `init`
+    fine_tune: float = 1.0  # multiplies the generator's learning rate when it starts from `init`
     betas: tuple[float, float] = (0.0, 0.99)
     warmup: int = 0  # images
-    decay: float = 0.0  # the last share of the budget, over which the rates fall linearly to 0
+    decay: float = 0.0  # the last fraction of the budget, over which the learning rates fall linearly to 0
     ema: int = 10_000  # half-life in images
-    ema_ramp: float = 0.05  # the half-life is at most this share of the images seen; 0 turns the ramp off
+    ema_ramp: float = 0.05  # the half-life is at most this fraction of the images seen; 0 turns the ramp off
 
     def __post_init__(self) -> None:
         _check(self, "optimizer.")
@@ -116,9 +120,11 @@ class OptimizerConfig:
 
 @dataclass(frozen=True)
 class ValidationConfig:
+    """The validation that runs at each checkpoint."""
+
     images: int = 256  # 0 turns validation off
     backbone: str = "facebook/dinov2-small"
-    tolerance: float = 0.25  # a hole distance this share above the best one counts as divergence
+    tolerance: float = 0.25  # a hole distance this fraction above the best one counts as divergence
 
     def __post_init__(self) -> None:
         _check(self, "validation.")
@@ -126,13 +132,13 @@ class ValidationConfig:
 
 @dataclass(frozen=True)
 class TrainConfig:
-    """The defaults are the `paper` preset. Intervals count images."""
+    """Every setting of a run. The defaults are the `paper` preset, and intervals count images."""
 
-    network: str = "cmgan"  # one of `SECTIONS`; the preset decides it
+    network: str = "cmgan"  # a key of `SECTIONS`; the preset decides it
     images: int = 25_000_000  # 0 is no limit
     minutes: float = 0.0  # 0 is no limit
     batch: int = 32  # over all processes
-    micro_batch: int = 4  # the most images that one process takes in one pass; 0 is no limit
+    micro_batch: int = 4  # the most images in one forward pass of one process; 0 is no limit
     seed: int = 0
     init: str = ""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
@@ -149,6 +155,8 @@ class TrainConfig:
     validation: ValidationConfig = ValidationConfig()
 
     def __post_init__(self) -> None:
+        if self.network not in SECTIONS:
+            raise InputError(f"network must be one of {', '.join(SECTIONS)}, got {self.network!r}")
         _check(self, "", batch=1, save_every=1, log_every=1)
         if not (self.images or self.minutes):
             raise InputError("a run needs a budget: set images or minutes")

@@ -12,6 +12,8 @@ from fastfill.train.cluster import Cluster
 
 
 class Means:
+    """Averages named losses over steps and ranks."""
+
     def __init__(self, cluster: Cluster) -> None:
         self.cluster = cluster
         self._sums: dict[str, Tensor] = {}  # a total and a count, changed in place so that a CUDA graph adds to them
@@ -23,7 +25,7 @@ class Means:
         self._sums[name][1].add_(1)
 
     def read(self) -> dict[str, float]:
-        """Each value's mean since the last reading, over all processes."""
+        """Return each value's mean since the last reading, over all ranks."""
         sums = self.cluster.sum(torch.stack(list(self._sums.values()))).tolist()
         for each in self._sums.values():
             each.zero_()
@@ -31,7 +33,7 @@ class Means:
 
 
 class Clock:
-    """Time per phase. A GPU's is measured on its own timeline, so "data" is the time it really sat idle."""
+    """Times the phases of a step. A GPU is timed by its own events, so "data" is the time that it really sat idle."""
 
     def __init__(self, device: torch.device) -> None:
         self.gpu = device.type == "cuda"
@@ -46,7 +48,7 @@ class Clock:
         self._marks.append((phase, mark or time.perf_counter()))
 
     def read(self) -> dict[str, float]:
-        """Seconds in each phase since the last reading."""
+        """Return the seconds in each phase since the last reading."""
         marks, self._marks = self._marks, self._marks[-1:]
         if self.gpu:
             marks[-1][1].synchronize()

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 MOMENTUM = 0.9
-SMALLEST = 16  # a filter bank with a side under this is left to Adam
+MIN_SIDE = 16  # a weight whose matrix has fewer rows or columns is left to Adam
 
 
 def orthogonalise(matrices: Sequence[Tensor]) -> list[Tensor]:
@@ -28,41 +28,41 @@ def orthogonalise(matrices: Sequence[Tensor]) -> list[Tensor]:
 
 
 class Muon(torch.optim.Adam):
-    """Each convolution moves along its orthogonalised momentum, by about the learning rate per element.
+    """Moves each convolution along its orthogonalised momentum, by about the learning rate per element.
 
     `torch.optim.Muon` takes only matrices and works in bf16, which most CPUs emulate.
     """
 
-    def __init__(self, weights: Iterable[Tensor], rate: float, betas: tuple[float, float], decay: float = 0) -> None:
+    def __init__(self, weights: Iterable[Tensor], lr: float, betas: tuple[float, float], decay: float = 0) -> None:
         self.decay = decay
         weights = list(weights)
-        filters = [w for w in weights if w.ndim == 4 and min(len(w), w[0].numel()) >= SMALLEST]
+        filters = [w for w in weights if w.ndim == 4 and min(len(w), w[0].numel()) >= MIN_SIDE]
         chosen = set(filters)
         super().__init__(
-            [{"params": [w for w in weights if w not in chosen]}, {"params": filters}], rate, betas, fused=True
+            [{"params": [w for w in weights if w not in chosen]}, {"params": filters}], lr, betas, fused=True
         )
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
-        rate, alike = torch.as_tensor(self.param_groups[0]["lr"]), defaultdict(list)
+        lr, by_rows = torch.as_tensor(self.param_groups[0]["lr"]), defaultdict(list)
         for weight in self.param_groups[1]["params"]:
             if weight.grad is not None:
                 if not self.state[weight]:
                     self.state[weight].update(step=weight.new_zeros(()), momentum=torch.zeros_like(weight))
                 momentum = self.state[weight]["momentum"].lerp_(weight.grad, 1 - MOMENTUM)
-                direction = _wide(weight.grad.lerp_(momentum, MOMENTUM))
-                alike[len(direction)].append((_wide(weight), direction))
+                direction = _as_wide_matrix(weight.grad.lerp_(momentum, MOMENTUM))
+                by_rows[len(direction)].append((_as_wide_matrix(weight), direction))
                 weight.grad = None  # which hides it from Adam
-        if self.decay and alike:
-            torch._foreach_mul_(self.param_groups[1]["params"], 1 - rate * self.decay)
-        for pairs in alike.values():
+        if self.decay and by_rows:
+            torch._foreach_mul_(self.param_groups[1]["params"], 1 - lr * self.decay)
+        for pairs in by_rows.values():
             matrices, directions = zip(*pairs, strict=True)
             for matrix, direction in zip(matrices, orthogonalise(directions), strict=True):
-                matrix.addcmul_(direction, rate, value=-(matrix.shape[1] ** 0.5))
+                matrix.addcmul_(direction, lr, value=-(matrix.shape[1] ** 0.5))
         super().step()
 
 
-def _wide(filters: Tensor) -> Tensor:
-    """A view of a contiguous filter bank as a matrix with no more rows than columns."""
+def _as_wide_matrix(filters: Tensor) -> Tensor:
+    """View a contiguous filter bank as a matrix with no more rows than columns."""
     matrix = filters.view(len(filters), -1)
     return matrix if matrix.shape[0] <= matrix.shape[1] else matrix.T

@@ -1,4 +1,4 @@
-"""Fixed samples that the averaged network is run on at every checkpoint, for scores and for a picture."""
+"""Fixed samples that the EMA network is run on at every checkpoint, for scores and for a grid of images."""
 
 import dataclasses
 from abc import ABC, abstractmethod
@@ -23,10 +23,12 @@ from fastfill.train.trainer import Trainer
 
 SEED = 2**63 + 1  # one for all runs, so that their scores compare, and far from any that a user would pick
 SCORES = ("distance", "texture", "psnr")
-SHOWN = 8
+SHOWN = 8  # samples in the grid
 
 
 class Validation(ABC):
+    """Scores a network on fixed samples, and draws some of them."""
+
     ERROR_NAME: str
     """What `error` measures."""
 
@@ -36,7 +38,7 @@ class Validation(ABC):
         self.before_sample: Callable[[], None] = lambda: None
 
     def samples(self, count: int, rank: int, world: int) -> Iterator[tuple[int, Batch]]:
-        """One at a time with its index, so that nothing depends on the batch size or on the number of processes."""
+        """Yield a rank's samples singly, with their indices, so that scores depend on no batch size or world size."""
         samples = batches(
             self.dataset, self.data, batch=1, seed=SEED, rank=rank, world=world, device=self.cluster.device
         )
@@ -46,11 +48,11 @@ class Validation(ABC):
 
     @abstractmethod
     def scores(self, generator: Any) -> dict[str, float]:
-        """Over the samples, which the processes share out. Every process must call this."""
+        """Return the mean scores of the samples, which are sharded over the ranks. Every rank must call this."""
 
     @abstractmethod
     def error(self, scores: dict[str, float]) -> float:
-        """The best model is the one with the least of this."""
+        """Reduce `scores` to the one number that the best model minimises."""
 
     @abstractmethod
     def draw(self, generator: Any, path: Path) -> np.ndarray:
@@ -58,6 +60,8 @@ class Validation(ABC):
 
 
 class FillValidation(Validation):
+    """Compares a generator's fills with the true images."""
+
     ERROR_NAME = "hole distance"
 
     def __init__(self, dataset: Dataset, trainer: Trainer) -> None:
@@ -69,7 +73,7 @@ class FillValidation(Validation):
 
     def _fills(self, generator: Generator, count: int, rank: int, world: int) -> Iterator[tuple[Batch, Tensor]]:
         for index, batch in self.samples(count, rank, world):
-            # A GPU would spend longer compiling and timing kernels for these few passes than running them.
+            # A GPU would spend longer compiling and timing kernels for these few samples than running them.
             with ops.use_backend("reference") if batch.image.is_cuda else nullcontext():
                 filled = fill(generator, batch, SEED, [index])
             yield batch, filled
@@ -85,7 +89,7 @@ class FillValidation(Validation):
 
     @torch.no_grad()
     def draw(self, generator: Generator, path: Path) -> np.ndarray:
-        """A column per sample: the hole with its guide, the fill and the photo."""
+        """Write a column per sample: the hole with its guide, the fill and the true image."""
         columns = [
             torch.cat([torch.lerp(batch.image, _paint(batch.guide), batch.hole), filled, batch.image], 2)
             for batch, filled in self._fills(generator, SHOWN, 0, 1)
@@ -95,12 +99,13 @@ class FillValidation(Validation):
 
 
 def write_grid(grid: Image.Image, path: Path) -> np.ndarray:
+    """Save `grid` as a JPEG, and return it as uint8 [H, W, 3], at most 2048 px wide."""
     with atomic(path) as scratch:
         grid.save(scratch, "JPEG", quality=95, subsampling=0)
     return np.array(grid.reduce(-(-grid.width // 2048)))
 
 
 def _paint(guide: Tensor) -> Tensor:
-    """A colour for each class, grey for none, and white lines."""
+    """Render a guide with a colour for each class, grey for none, and white lines."""
     colours = torch.sin(guide[:, :1] * torch.tensor([1.7, 2.9, 4.3], device=guide.device).view(3, 1, 1)) * 0.8
     return colours.masked_fill((guide[:, 1:] == 2).any(1, keepdim=True), 1)

@@ -43,7 +43,7 @@ def test_a_grey_scan_stored_on_its_side_is_read_upright(tmp_path):
     assert np.array_equal(read_pixels(tmp_path / "scan.tif")[..., 0], scan)
 
 
-def test_nested_label_pngs_are_not_photos(tmp_path):
+def test_nested_label_pngs_are_not_images(tmp_path):
     write_panoptic(tmp_path / "all" / "train", 3)
     dataset = Dataset.open([tmp_path / "all", write_photos(tmp_path / "plain", 2)])
     assert [dataset.labelled(i) for i in range(len(dataset))] == [True] * 3 + [False] * 2
@@ -159,7 +159,7 @@ def test_polygons_that_are_not_in_pixels_are_explained(tmp_path, scale, message)
 
 
 @pytest.mark.parametrize("counts", [[100, 50], [7000, -88]])
-def test_run_lengths_that_do_not_cover_the_photo_are_refused(tmp_path, counts):
+def test_run_lengths_that_do_not_cover_the_image_are_refused(tmp_path, counts):
     with pytest.raises(InputError, match="do not add up"):
         Dataset.open(write_instance(tmp_path, {"size": [72, 96], "counts": counts})).layout(0)
 
@@ -203,7 +203,7 @@ def test_what_a_folder_cannot_use_is_pointed_out(tmp_path, caplog):
     assert "1 .dng files" in caplog.text
 
 
-def test_the_official_layout_and_a_given_photo_folder(tmp_path):
+def test_the_official_folder_structure_and_a_given_image_folder(tmp_path):
     made, annotations = write_panoptic(tmp_path / "made", 2), tmp_path / "coco" / "annotations"
     annotations.mkdir(parents=True)
     (made / "panoptic").rename(annotations / "panoptic_val2017")

@@ -41,7 +41,7 @@ def mixed(tmp_path):
     return Dataset.open([write_panoptic(tmp_path / "coco", suffix=".jpg"), write_photos(tmp_path / "plain", 3)])
 
 
-def test_a_sample_depends_only_on_seed_and_number(mixed):
+def test_a_sample_depends_only_on_seed_and_index(mixed):
     state = torch.get_rng_state()
     whole = take(mixed, EVERYTHING, 24, batch=12)
     assert same(whole, take(mixed, replace(EVERYTHING, cache_mb=0), 24, batch=1))
@@ -52,7 +52,7 @@ def test_a_sample_depends_only_on_seed_and_number(mixed):
     assert torch.equal(state, torch.get_rng_state())
 
 
-def test_each_epoch_shows_every_photo_once():
+def test_each_epoch_shows_every_image_once():
     first, second = ([next(iter(candidates(3, i, 50))) for i in range(start, start + 50)] for start in (0, 50))
     assert sorted(first) == sorted(second) == list(range(50))
     assert first != second
@@ -60,7 +60,7 @@ def test_each_epoch_shows_every_photo_once():
 
 @settings(derandomize=True, deadline=None)
 @given(st.integers(1, 600), st.integers(1, 600), st.integers(0, 10**9))
-def test_crops_lie_inside_the_photo(height, width, index):
+def test_crops_lie_inside_the_image(height, width, index):
     crop = Crop.draw(DataConfig(64, crop=(0.2, 0.9)), 0, index, height, width)
     assert crop.of(np.empty((height, width))).shape == (crop.side, crop.side)
     assert crop.side >= min(64, height, width)
@@ -106,7 +106,7 @@ def test_guides_follow_their_weights_and_the_labels(tmp_path):
 
 @pytest.mark.parametrize("loader", LOADERS)
 @pytest.mark.parametrize("form", ["grey", "16-bit", "RGBA", "palette", "CMYK", "progressive", "rotated"])
-def test_photos_as_people_save_them(tmp_path, form, loader):
+def test_images_as_people_save_them(tmp_path, form, loader):
     photo, path, exif = textured(0, 48, 48).convert("L"), tmp_path / "photo.jpg", Image.Exif()
     exif[0x0112] = 6
     {
@@ -124,7 +124,7 @@ def test_photos_as_people_save_them(tmp_path, form, loader):
 
 @pytest.mark.parametrize("loader", LOADERS)
 @pytest.mark.parametrize("form", ["JPEG", "rotated", "PNG"])
-def test_camera_photos_give_the_planned_crop_though_decoded_small(tmp_path, form, loader):
+def test_camera_images_give_the_planned_crop_though_decoded_small(tmp_path, form, loader):
     photo, exif = textured(0).resize((1003, 757), Image.Resampling.BICUBIC), Image.Exif()
     exif[0x0112] = 6 if form == "rotated" else 1
     stored = photo.rotate(90, expand=True) if form == "rotated" else photo

@@ -51,16 +51,16 @@ def test_boxes_are_clipped_to_the_frame():
 
 def test_comodgan_matches_the_original_sampler(photos):
     """Its holes cover 0.64 of the frame on average, with a standard deviation of 0.18."""
-    share = draw(photos, "comodgan", 1000).float().mean((1, 2))
-    assert share.mean() == pytest.approx(0.64, abs=0.025)
-    assert share.std() == pytest.approx(0.18, abs=0.02)
+    fraction = draw(photos, "comodgan", 1000).float().mean((1, 2))
+    assert fraction.mean() == pytest.approx(0.64, abs=0.025)
+    assert fraction.std() == pytest.approx(0.18, abs=0.02)
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_kind_works_without_labels(photos, kind):
-    share = draw(photos, kind, 64).float().mean((1, 2))
+    fraction = draw(photos, kind, 64).float().mean((1, 2))
     low, high = {"brush": (0.05, 0.3), "object-aware": (0.05, 1)}.get(kind, (0, 1))
-    assert low < share.min() < share.max() < high
+    assert low < fraction.min() < fraction.max() < high
 
 
 @pytest.mark.parametrize("kind", ["comodgan", "object-shaped", "brush"])
@@ -108,6 +108,6 @@ def test_only_things_that_touch_the_hole_are_picked_and_evenly():
 
 
 def test_silhouettes_come_from_the_labels(tmp_path):
-    shapes = silhouettes(Dataset.open(write_panoptic(tmp_path, 2)), least=8) > 127
+    shapes = silhouettes(Dataset.open(write_panoptic(tmp_path, 2)), min_shapes=8) > 127
     boxes = [True] * 6 + [False] * 2
     assert [shape[ndimage.find_objects(shape.astype(int))[0]].mean() > 0.98 for shape in shapes] == boxes

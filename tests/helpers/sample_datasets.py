@@ -13,7 +13,7 @@ CATEGORIES = [{"id": 1, "name": "person"}, {"id": 18, "name": "dog"}, {"id": 187
 
 
 def scene(seed, objects=True):
-    """(photo, segment ids): three boxes on a sky, over a black void strip."""
+    """(image, segment ids): three boxes on a sky, over a black void strip."""
     random = np.random.default_rng(seed)
     height, width = random.integers(64, 100, 2)
     ids = np.full((height, width), 25)
@@ -21,10 +21,10 @@ def scene(seed, objects=True):
     for column, segment in enumerate((1, 70000, 100) if objects else ()):
         top = random.integers(0, 30)
         ids[top : top + 24, column * width // 3 + 2 :][:, :16] = segment
-    photo = np.zeros((height, width, 3), np.uint8)
+    image = np.zeros((height, width, 3), np.uint8)
     for segment, (_, colour) in SEGMENTS.items():
-        photo[ids == segment] = colour
-    return photo, ids
+        image[ids == segment] = colour
+    return image, ids
 
 
 def class_map(ids):
@@ -36,8 +36,8 @@ def write_panoptic(root, count=6, objects=True, suffix=".png"):
     (root / "panoptic").mkdir()
     content = {"images": [], "annotations": [], "categories": CATEGORIES}
     for i in range(count):
-        photo, ids = scene(i, objects)
-        Image.fromarray(photo).save(root / "images" / f"{i}{suffix}")
+        image, ids = scene(i, objects)
+        Image.fromarray(image).save(root / "images" / f"{i}{suffix}")
         Image.fromarray((ids[..., None] >> [0, 8, 16]).astype(np.uint8)).save(root / "panoptic" / f"{i}.png")
         segments = [{"id": key, "category_id": category} for key, (category, _) in SEGMENTS.items() if key in ids]
         content["images"].append({"id": i, "file_name": f"{i}{suffix}", "height": len(ids), "width": ids.shape[1]})

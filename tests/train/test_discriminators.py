@@ -79,6 +79,6 @@ def test_spectral_convolution_tracks_the_largest_singular_value():
     layer, x = networks.SpectralConv(3, 4, 3, act=ops.LINEAR), torch.randn(1, 3, 6, 6)
     layer.weight.normal_(0, 5)
     for _ in range(100):
-        layer.refresh()
+        layer.power_iteration()
     expected = F.conv2d(x, layer.weight / torch.linalg.matrix_norm(layer.weight.flatten(1), 2), padding=1)
     assert_close(layer(x), expected, atol=1e-4, rtol=1e-3)

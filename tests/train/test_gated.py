@@ -11,7 +11,6 @@ from torch.testing import assert_close
 
 import fastfill
 from fastfill import ops
-from fastfill.cli import tuning
 from fastfill.data.datasets import Dataset
 from fastfill.models.config import GatedConfig
 from fastfill.models.discriminators import SNPatchDiscriminator, View
@@ -20,7 +19,7 @@ from fastfill.models.gated import GatedConv, GatedGenerator, contextual_attentio
 from fastfill.train import fit
 from fastfill.train.cluster import Cluster
 from fastfill.train.gan.step import AdversarialTrainer
-from fastfill.train.settings import combine, configure
+from fastfill.train.settings import configure
 
 TINY = {
     "preset": "gated",
@@ -86,11 +85,11 @@ def test_it_fills_any_size_without_seeing_the_hole_and_the_kernels_agree():
 
 def test_sn_patchgan_is_six_normalised_strided_convolutions():
     torch.manual_seed(0)
-    judge, x = SNPatchDiscriminator(2), torch.randn(2, 4, 70, 70)
-    for layer in list(judge.layers) * 300:
-        layer.refresh()
-    (logits,) = judge(View(x[:, :3], x[:, 3:])).logits
-    for layer in judge.layers:
+    discriminator, x = SNPatchDiscriminator(2), torch.randn(2, 4, 70, 70)
+    for layer in list(discriminator.layers) * 300:
+        layer.power_iteration()
+    (logits,) = discriminator(View(x[:, :3], x[:, 3:])).logits
+    for layer in discriminator.layers:
         weight = layer.weight / torch.linalg.matrix_norm(layer.weight.flatten(1), 2)
         x = F.leaky_relu(F.conv2d(x, weight, layer.bias, stride=2, padding=2), 0.2)
     assert logits.shape == (2, 8, 2, 2)
@@ -101,24 +100,26 @@ def test_a_step_follows_the_hinge_and_l1_losses(labelled):
     trainer = AdversarialTrainer(configure(TINY), Cluster(torch.device("cpu")))
     trainer.discriminators["sn_patch"].layers[-1].bias.data = torch.linspace(-9, 3, 8)  # on both sides of each hinge
     batch, found = next(trainer.batches(Dataset.open(labelled))), {}
-    generator, judge = copy.deepcopy([trainer.generator, trainer.discriminators["sn_patch"]])
+    generator, discriminator = copy.deepcopy([trainer.generator, trainer.discriminators["sn_patch"]])
     for name, optimizer in trainer.optimizers.items():
         weights = optimizer.param_groups[0]["params"]
         optimizer.step = lambda name=name, weights=weights: found.update({name: [w.grad for w in weights]})
     trainer.step(iter([batch]))
 
     coarse, refined = generator.stages(batch.image, batch.hole)
-    real, fake = (judge(View(x, batch.hole)).logits[0] for x in (batch.image, batch.image.lerp(refined, batch.hole)))
+    real, fake = (
+        discriminator(View(x, batch.hole)).logits[0] for x in (batch.image, batch.image.lerp(refined, batch.hole))
+    )
     losses = {
         "generator": (generator, F.l1_loss(coarse, batch.image) + F.l1_loss(refined, batch.image) - fake.mean()),
-        "sn_patch": (judge, (F.relu(1 - real).mean() + F.relu(1 + fake).mean()) / 2),
+        "sn_patch": (discriminator, (F.relu(1 - real).mean() + F.relu(1 + fake).mean()) / 2),
     }
     for name, (network, loss) in losses.items():
         expected = torch.autograd.grad(loss, list(network.parameters()), retain_graph=True)
         assert_close(found[name], list(expected), rtol=1e-3, atol=1e-7)
 
 
-def test_a_run_resumes_exactly_fills_and_is_fine_tuned(labelled, photos, tmp_path, monkeypatch):
+def test_a_run_resumes_exactly_fills_and_is_fine_tuned(labelled, photos, tmp_path):
     for name, images in (("whole", 4), ("parts", 2), ("parts", 4)):
         assert fit(labelled, tmp_path / name, TINY, images=images, device="cpu").finished
     assert (tmp_path / "whole/model.safetensors").read_bytes() == (tmp_path / "parts/model.safetensors").read_bytes()
@@ -129,9 +130,10 @@ def test_a_run_resumes_exactly_fills_and_is_fine_tuned(labelled, photos, tmp_pat
     with pytest.raises(fastfill.InputError, match="it takes: none"):
         model.fill(image, hole, fastfill.Guide.from_edges(hole))
 
-    monkeypatch.setattr(tuning, "_SETTINGS", combine(tuning._SETTINGS, {"batch": 1, "data": {"size": 32}}))
-    tuning.fine_tuned([photos], tmp_path, 1e-4, str(tmp_path / "whole"), "cpu", 0)
-    before, after = (load_model(tmp_path / run / "model.safetensors") for run in ("whole", tuning.FOLDER))
+    tuning = {"init": tmp_path / "whole", "images": 1, "batch": 1, "data": {"size": 32}, "validation": {"images": 0}}
+    before, after = map(
+        load_model, (tmp_path / "whole/model.safetensors", fit(photos, tmp_path / "tuned", tuning).model)
+    )
     assert before.config == after.config and not torch.equal(before.merge[0].weight, after.merge[0].weight)
 
 

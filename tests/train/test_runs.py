@@ -2,28 +2,25 @@
 
 import json
 import os
+import re
 import shutil
 import signal
-import subprocess
-import sys
-from pathlib import Path
 
 import filelock
 import pytest
 import safetensors.torch
 import tomlkit
 import torch
+from commands import python
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from fastfill import cli
 from fastfill.models.file import load_model
 from fastfill.train import fit
 from fastfill.train.checkpoint import read_record
 from fastfill.train.trainer import Trainer
 from fastfill.train.validation import FillValidation
 
-ENVIRONMENT = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(Path(cli.__file__).parents[2])}
 LIGHT = {"ablation": "adversarial"}
 
 
@@ -37,30 +34,17 @@ def command(tiny, labelled, tmp_path_factory):
     return command
 
 
-def main(arguments):
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit) as stop:
-        patch.setattr(sys, "argv", ["fastfill", *arguments])
-        cli.main()
-    return stop.value.code
-
-
 @pytest.fixture
-def train(command, capsys):
-    """Run the command, check its exit status and return what it said."""
-
-    def train(*arguments, status=0, **changes):
-        code, said = main(command(*arguments, **changes)), capsys.readouterr().err
-        assert code == status, said
-        return said
-
-    return train
+def train(command, cli):
+    """Run the command, check its exit status and return its stderr."""
+    return lambda *arguments, status=0, **changes: cli("", *command(*arguments, **changes), status=status)
 
 
 @pytest.fixture(scope="module")
-def finished(command, tmp_path_factory):
-    """Gives an uninterrupted run, made on first use so that it shares the tests' single thread."""
+def finished(tiny, labelled, tmp_path_factory):
+    """Returns an uninterrupted run of `fit`, made on first use so that it has the tests' single thread."""
     out = tmp_path_factory.mktemp("finished") / "run"
-    return lambda: out if out.exists() or main(command(out)) == 0 else pytest.fail("the run failed")
+    return lambda: out if out.exists() else fit(labelled, out, tiny(), device="cpu").model.parent
 
 
 def log(run):
@@ -119,8 +103,7 @@ def dying(file):
 os.fsync = dying
 fastfill.cli.main()
 """
-    done = subprocess.run([sys.executable, "-c", script, *command(tmp_path)], env=ENVIRONMENT, timeout=600)
-    assert done.returncode == -signal.SIGKILL
+    python("-c", script, *command(tmp_path), status=-signal.SIGKILL)
     assert list(tmp_path.glob(".*.partial")) and log(tmp_path)[-1]["images"] == 16
     assert "at 8 images" in train(tmp_path).partition("resuming")[2].splitlines()[0]
     assert_same_run(tmp_path, finished())
@@ -164,8 +147,7 @@ os.register_at_fork(after_in_child=lambda: os.killpg(0, signal.SIGTERM))
 fastfill.cli.main()
 """
     start = "import multiprocessing; multiprocessing.set_start_method('fork')"
-    arguments = [sys.executable, "-c", start + script, *command(tmp_path, data={"workers": 2})]
-    assert subprocess.run(arguments, env=ENVIRONMENT, start_new_session=True, timeout=600).returncode == 130
+    python("-c", start + script, *command(tmp_path, data={"workers": 2}), status=130, start_new_session=True)
     assert "at 4 images" in train(tmp_path).partition("resuming")[2].splitlines()[0]
     assert_same_run(tmp_path, finished())
 
@@ -187,12 +169,7 @@ def test_sigterm_during_a_validation_saves_before_it_ends(train, tmp_path, monke
 
 def test_two_processes_train_like_one(command, train, tmp_path):
     options = "--batch", 16, "--micro-batch", 4, "--images", 32, "--save-every", 32
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
-    torchrun += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
-    loopback = {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
-    arguments = [*torchrun, "-m", "fastfill", *command(tmp_path / "two", *options)]
-    done = subprocess.run(arguments, env=ENVIRONMENT | loopback, capture_output=True, text=True, timeout=600)
-    assert done.returncode == 0, done.stderr
+    done = python("-m", "fastfill", *command(tmp_path / "two", *options), ranks=2)
     assert done.stderr.count("batch 16 = 2 x 2 x 4") == 1
     assert "DistributedDataParallel" not in done.stderr and "Grad strides" not in done.stderr
     train(tmp_path / "one", *options)
@@ -212,9 +189,9 @@ def test_a_changed_run_is_refused_and_a_longer_one_goes_on(train, finished, phot
     said = train(run, "--batch", 2, optimizer={"rate": 0.5}, status=1)
     assert "batch was 4 and is now 2; optimizer.rate was 0.008 and is now 0.5" in said
     assert "dataset was '6 photos" in train(run, dataset=photos, status=1)
-    assert "the run is complete" in train(run)
+    assert "the run is complete; raise --images or --minutes" in train(run)
     assert_same_run(run, finished())
-    train(run, "--images", 20, "--micro-batch", 2)
+    assert re.search(r"100% +20 images .* images/s .* loss", train(run, "--images", 20, "--micro-batch", 2))
     assert log(run)[-1]["images"] == 20
 
 

@@ -15,7 +15,7 @@ from fastfill.metrics.panoptic import PanopticScores
 from fastfill.models.config import SegmenterConfig
 from fastfill.models.segmenter import SegmenterHead
 from fastfill.train import fit
-from fastfill.train.segmenter.losses import BACKGROUND, Labels, hide, paste, segmenter_losses, warp
+from fastfill.train.segmenter.losses import BACKGROUND, Labels, copy_paste, drop_hidden, segmenter_losses, warp
 from fastfill.train.settings import combine, configure
 
 PERSON, SKY = CLASS_OF_ID[1], CLASS_OF_ID[187]
@@ -97,10 +97,10 @@ def test_labels_follow_their_pixels_through_augmentation():
     torch.manual_seed(0)
     classes = torch.stack([torch.from_numpy(class_map(scene(seed)[1][:64, :64])) for seed in range(8)])
     segments = torch.where(classes == SKY, -1, classes)
-    image, labels = paste(classes[:, None].float(), Labels.of(segments, classes), 1)
+    image, labels = copy_paste(classes[:, None].float(), Labels.of(segments, classes), 1)
     assert not torch.equal(labels.classes, classes)
     image, labels = warp(image, labels, 96, 32, 1)
     assert ((image[:, 0, 1::3, 1::3] - labels.classes).abs() < 0.01).float().mean() > 0.85
     assert ((image[:, 0, 1::3, 1::3] - labels.classes).abs() < SKY * 0.76).all()
-    hidden = hide(labels, (labels.classes == PERSON)[:, None].float())
+    hidden = drop_hidden(labels, (labels.classes == PERSON)[:, None].float())
     assert torch.equal(hidden.classes, labels.classes * (labels.classes != PERSON))

@@ -1,8 +1,8 @@
 import dataclasses
 import re
-from pathlib import Path
 
 import pytest
+from commands import ROOT
 
 from fastfill.errors import InputError
 from fastfill.models.config import GENERATORS
@@ -10,7 +10,6 @@ from fastfill.train.config import TrainConfig
 from fastfill.train.settings import combine, configure, read_toml
 from fastfill.train.trainer import split_batch
 
-ROOT = Path(__file__).parents[2]
 TOML = '# café\nimages = 1_000\n\n[data]\nmasks = { brush = 1, "object-aware" = 0.5 }\n'
 
 

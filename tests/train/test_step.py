@@ -9,7 +9,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fastfill import ops
-from fastfill.models.discriminators import Verdict, View
+from fastfill.models.discriminators import DiscriminatorOutput, View
 from fastfill.train.config import PAPER_DISCRIMINATORS
 from fastfill.train.gan.losses import Losses
 from fastfill.train.gan.step import fill
@@ -97,7 +97,7 @@ def test_r1_through_a_whole_pixel_crop_counts_the_hole_inside_the_box(start, pap
     trainer, data = start(paper)
     batch = next(data)._replace(boxes=torch.tensor([[8.0, 4, 24, 20]] * 4), has_object=torch.ones(4))
     penalty = Losses(trainer.config, trainer.backbones, batch, torch.tensor([0, 0])).r1(
-        "crop", lambda view: Verdict([3 * view.image.sum((1, 2, 3))[:, None]], []), []
+        "crop", lambda view: DiscriminatorOutput([3 * view.image.sum((1, 2, 3))[:, None]], []), []
     )
     assert penalty.item() == pytest.approx(3 * 9 * batch.hole[:, :, 4:20, 8:24].sum().item() / 4, rel=1e-4)
 
@@ -111,7 +111,7 @@ def test_per_pixel_terms_count_the_hole_alone(start):
     fake, real = (losses.views(image)["patches"] for image in (batch.image + 0.1 * hole, batch.image))
     assert losses.reconstruction(fake, real)["pixel"].item() == pytest.approx(2 * 0.1 * 0.75)
     logits = torch.where(hole.roll((4, 8), (2, 3))[:, :, ::4, ::4] > 0, 1.0, 99.0)
-    loss = losses.adversarial("patches", Verdict([logits], []), real=False)
+    loss = losses.discriminator_loss("patches", DiscriminatorOutput([logits], []), real=False)
     assert_close(loss, 0.75 * F.softplus(torch.tensor(1.0)))
 
 
@@ -133,7 +133,7 @@ def test_r1_is_lazy_and_adam_makes_up_for_it(start, paper):
         assert (steps, group["lr"].item(), *group["betas"]) == pytest.approx(expected[name])
 
 
-def test_the_average_has_its_half_life(start, paper):
+def test_the_ema_has_its_half_life(start, paper):
     trainer, data = start(paper, ablation="adversarial", optimizer={"ema": 8, "ema_ramp": 0, "rate": 0.1})
     before = copy.deepcopy(trainer.ema)
     trainer.step(data)

@@ -1,4 +1,4 @@
-"""What each discriminator is shown, and every term of the loss. Each term is a mean over the images of a batch."""
+"""The discriminators' inputs, and every term of the loss. Each term is a mean over the images of a batch."""
 
 import torch
 import torch.nn.functional as F
@@ -8,7 +8,7 @@ from fastfill import ops
 from fastfill.data.loader import Batch
 from fastfill.models import discriminators as networks
 from fastfill.models.backbones import Pyramid, Transformer
-from fastfill.models.discriminators import Verdict, View
+from fastfill.models.discriminators import DiscriminatorOutput, View
 from fastfill.ops.checks import no_autocast
 from fastfill.train.config import TrainConfig
 
@@ -21,7 +21,7 @@ LEVELS = {
     "patch": "patches",
     "sn_patch": "patches",
 }
-"""The view that each discriminator judges."""
+"""The view that each discriminator takes: the whole image, the crop of one object, or the image as patches."""
 
 
 class Backbones(nn.Module):
@@ -38,6 +38,7 @@ class Backbones(nn.Module):
 
 
 def build_discriminator(name: str, config: TrainConfig, backbones: Backbones) -> nn.Module:
+    """Build the discriminator `name`, one of `LEVELS`, at the configured sizes."""
     d, masks = config.discriminator, 2 if LEVELS[name] == "crop" else 1
     if name in ("image", "object"):
         size = d.object_size if name == "object" else config.data.size
@@ -58,7 +59,7 @@ def build_discriminator(name: str, config: TrainConfig, backbones: Backbones) ->
 
 
 class Losses:
-    """The terms for one batch. `shift` (rows, columns) rolls the frame under the per-pixel terms.
+    """Computes the terms for one batch. `shift` (rows, columns) rolls the image under the per-pixel terms.
 
     A strided network is blind to some patterns that repeat with its stride, and a generator that always meets
     it in the same phase learns to draw them as grids.
@@ -68,8 +69,8 @@ class Losses:
         self.config, self.backbones, self.batch, self.shift = config.loss, backbones, batch, shift
         self.levels = {LEVELS[name] for name in self.config.discriminators}
         self.hole = self._rolled(batch.hole)
-        self.balance = 1 / batch.hole.mean((1, 2, 3)).clamp_min(self.config.hole_floor)
-        self._shares: dict[torch.Size, Tensor] = {}
+        self._hole_weight = 1 / batch.hole.mean((1, 2, 3)).clamp_min(self.config.hole_floor)
+        self._hole_fractions: dict[torch.Size, Tensor] = {}
         if "crop" in self.levels:
             self.size = size = config.discriminator.object_size
             self.crop_masks = ops.crop_nearest(torch.cat([batch.hole, batch.instance], 1), batch.boxes, size)
@@ -86,7 +87,7 @@ class Losses:
         return View(ops.crop_resize(image, self.batch.boxes, self.size), self.crop_masks, self.crop_guide)
 
     def views(self, image: Tensor) -> dict[str, View]:
-        """`image` at each level, with the frozen networks' features. All terms share these."""
+        """Return the view of `image` [N, 3, S, S] at each level, with the backbones' features, for all terms to use."""
         views = {level: self._view(level, image) for level in sorted(self.levels - {"patches"})}
         transformer = self.backbones.token
         levels = [LEVELS[name] for name in ("semantic", "semantic_object") if getattr(self.config, name)]
@@ -98,41 +99,42 @@ class Losses:
         tokens = transformer.maps(image) if transformer and self.config.tokens else []
         return views | {"patches": View(image, self.hole, features=maps, tokens=tokens)}
 
-    def _over_frame(self, values: Tensor) -> Tensor:
-        return (values.mean((1, 2, 3), dtype=torch.float32) * self.balance).mean()
+    def _pixel_mean(self, values: Tensor) -> Tensor:
+        return (values.mean((1, 2, 3), dtype=torch.float32) * self._hole_weight).mean()
 
     def mean(self, level: str, values: list[Tensor]) -> Tensor:
         """Average values at a discriminator's logits.
 
-        A patch counts by its share of hole, so nothing outside the hole is called fake, and an image without an
-        object does not count at that level.
+        A patch counts by its fraction of hole, so nothing outside the hole is called fake, and an image without
+        an object does not count at that level.
         """
         if level == "patches":
-            return torch.stack([self._over_frame(v * self._share(v.shape[2:])) for v in values]).mean()
+            return torch.stack([self._pixel_mean(v * self._hole_fraction(v.shape[2:])) for v in values]).mean()
         per_image = values[0].flatten()
         return (per_image * self.batch.has_object if level == "crop" else per_image).mean()
 
-    def _share(self, size: torch.Size) -> Tensor:
-        if size not in self._shares:
-            self._shares[size] = F.adaptive_avg_pool2d(self.hole, (size[0], size[1]))
-        return self._shares[size]
+    def _hole_fraction(self, size: torch.Size) -> Tensor:
+        if size not in self._hole_fractions:
+            self._hole_fractions[size] = F.adaptive_avg_pool2d(self.hole, (size[0], size[1]))
+        return self._hole_fractions[size]
 
-    def adversarial(self, level: str, verdict: Verdict, *, real: bool) -> Tensor:
-        """A discriminator's loss for a verdict that should have been `real`."""
-        if verdict.hinge:
-            (logits,) = verdict.logits
+    def discriminator_loss(self, level: str, output: DiscriminatorOutput, *, real: bool) -> Tensor:
+        """Compute a discriminator's hinge or logistic loss from its `output` on real or on fake images."""
+        if output.hinge:
+            (logits,) = output.logits
             return F.relu(1 - logits if real else 1 + logits).mean() / 2
-        return self.mean(level, [F.softplus(-logits if real else logits) for logits in verdict.logits])
+        return self.mean(level, [F.softplus(-logits if real else logits) for logits in output.logits])
 
-    def deception(self, level: str, verdict: Verdict) -> Tensor:
-        """The generator's loss for a verdict on its fill."""
-        return -verdict.logits[0].mean() if verdict.hinge else self.adversarial(level, verdict, real=True)
+    def generator_loss(self, level: str, output: DiscriminatorOutput) -> Tensor:
+        """Compute the generator's adversarial loss from a discriminator's `output` on fake images."""
+        return -output.logits[0].mean() if output.hinge else self.discriminator_loss(level, output, real=True)
 
     def distance(self, fake: Tensor, real: Tensor) -> Tensor:
-        return self._over_frame((fake - real).abs())
+        """Compute the L1 distance of two [N, C, H, W] maps, with each image weighted by 1 / its hole's fraction."""
+        return self._pixel_mean((fake - real).abs())
 
     def reconstruction(self, fake: View, real: View) -> dict[str, Tensor]:
-        """The weighted pixel, perceptual and token terms."""
+        """Compute the weighted pixel, perceptual and token terms."""
         terms = {}
         if self.config.pixel:
             terms["pixel"] = self.config.pixel * self.distance(fake.image, real.image)
@@ -140,12 +142,12 @@ class Losses:
         if distances := [weight * self.distance(a, b) for weight, a, b in stages if weight]:
             terms["perceptual"] = torch.stack(distances).sum()
         # At unit RMS, half the mean square of a difference is 1 - cosine.
-        if cosines := [self._over_frame((a - b).square()) / 2 for a, b in zip(fake.tokens, real.tokens, strict=True)]:
+        if cosines := [self._pixel_mean((a - b).square()) / 2 for a, b in zip(fake.tokens, real.tokens, strict=True)]:
             terms["tokens"] = self.config.tokens * torch.stack(cosines).mean()
         return terms
 
     def r1(self, level: str, discriminator: nn.Module, features: list[Tensor]) -> Tensor:
-        """‖M ⊙ ∇D(x)‖² at the real image, through the crop; the frozen network's `features` are held constant."""
+        """Compute ‖M ⊙ ∇D(x)‖² at the real image, through the crop. The backbone's `features` are held constant."""
         image = self.batch.image.detach().requires_grad_()
         (logits,) = discriminator(self._view(level, image)._replace(features=features)).logits
         with no_autocast(image):

@@ -18,12 +18,14 @@ from fastfill.metrics.panoptic import PanopticScores
 from fastfill.models.segmenter import FINE, SegmenterHead, Tokens
 from fastfill.train.cluster import Cluster, ddp_sync
 from fastfill.train.config import TrainConfig
-from fastfill.train.segmenter.losses import Labels, hide, paste, segmenter_losses, warp
+from fastfill.train.segmenter.losses import Labels, copy_paste, drop_hidden, segmenter_losses, warp
 from fastfill.train.trainer import Trainer
 from fastfill.train.validation import SHOWN, Validation, write_grid
 
 
 class SegmenterTrainer(Trainer):
+    """Trains a segmenter's head on the tokens of a frozen backbone."""
+
     def __init__(self, config: TrainConfig, cluster: Cluster) -> None:
         with torch.random.fork_rng(devices=[]):
             self.tokens = Tokens(config.segmenter).to(cluster.device)
@@ -31,15 +33,14 @@ class SegmenterTrainer(Trainer):
             super().__init__(config, cluster, SegmenterHead(config.segmenter))
         self.cells = max(1, round(config.segmenter.size / self.tokens.patch))
 
-    def learn(self, passes: Sequence[Batch]) -> None:
+    def optimize(self, micro_batches: Sequence[Batch]) -> None:
         cluster, replica = self.cluster, self.replicas["generator"]
-        for turn, batch in enumerate(passes):
-            first = self.images + (turn * cluster.ranks.world + cluster.ranks.rank) * self.micro_batch
+        for index, batch in enumerate(micro_batches):
             gpus = [cluster.device] if cluster.device.type == "cuda" else []
-            with torch.random.fork_rng(devices=gpus), ddp_sync(replica, turn == self.accumulation_steps - 1):
-                random = torch.cuda.default_generators[gpus[0].index] if gpus else torch.default_generator
-                random.manual_seed(int(stream(self.config.seed, first, "augment").integers(2**63)))
-                image, hole, labels = self.augmented(batch)
+            with torch.random.fork_rng(devices=gpus), ddp_sync(replica, index == self.accumulation_steps - 1):
+                rng = torch.cuda.default_generators[gpus[0].index] if gpus else torch.default_generator
+                rng.manual_seed(int(stream(self.config.seed, self.first_sample(index), "augment").integers(2**63)))
+                image, hole, labels = self._augment(batch)
                 with self.autocast():
                     inputs = self.tokens(image, hole)
                     self.clock.lap("backbones")
@@ -51,22 +52,22 @@ class SegmenterTrainer(Trainer):
             for name, value in {"total": loss, **terms}.items():
                 self.means.add(f"generator/{name}", value)
             self.clock.lap("backward")
-        self.update("generator")
-        self.update_average()
+        self.optimizer_step("generator")
+        self.update_ema()
         self.clock.lap("update")
 
-    def augmented(self, batch: Batch) -> tuple[Tensor, Tensor, Labels]:
-        """Images and holes at the working size, and labels at that of the shared feature map."""
+    def _augment(self, batch: Batch) -> tuple[Tensor, Tensor, Labels]:
+        """Return images and holes at the working size, and labels at that of the shared feature map."""
         settings, side = self.config.augment, self.cells * self.tokens.patch
-        image, labels = paste(batch.image, Labels.of(batch.segments, batch.classes), settings.paste)
+        image, labels = copy_paste(batch.image, Labels.of(batch.segments, batch.classes), settings.paste)
         image, labels = warp(image, labels, side, self.cells * FINE, settings.warp)
         hole = torch.nn.functional.interpolate(batch.hole, side, mode="nearest-exact")
         hole = hole * (torch.rand_like(hole[:, :, :1, :1]) < settings.holes)
-        return image, hole, hide(labels, hole)
+        return image, hole, drop_hidden(labels, hole)
 
 
 class LayoutValidation(Validation):
-    """Segments the samples as a user's photos are segmented, every second one with its hole."""
+    """Segments the samples as a user's images are segmented, every second one with its hole."""
 
     ERROR_NAME = "1 - PQ"
 
@@ -97,10 +98,10 @@ class LayoutValidation(Validation):
         return scores.means()
 
     def draw(self, generator: SegmenterHead, path: Path) -> np.ndarray:
-        """A column per sample: the layout that was found, and the true one."""
+        """Write a column per sample: the predicted layout, and the true one."""
         columns = []
         for pixels, found, truth in self._layouts(generator, SHOWN, 0, 1):
             layouts = found, truth.counted_up()
-            pictures = [np.asarray(instances.draw(pixels, x, instances.list_instances(x))) for x in layouts]
-            columns.append(np.vstack(pictures))
+            overlays = [np.asarray(instances.draw(pixels, x, instances.list_instances(x))) for x in layouts]
+            columns.append(np.vstack(overlays))
         return write_grid(Image.fromarray(np.hstack(columns)), path)
