@@ -46,7 +46,7 @@ def evaluate(
         raise InputError(f"unknown setting {min(unknown)}")
     config = replace(config or EvaluateConfig(), **settings)
     config.check_model(model)
-    paths = tuple(map(os.fspath, [datasets] if isinstance(datasets, str | os.PathLike) else datasets))
+    paths = tuple(map(str, map(Path, [datasets] if isinstance(datasets, str | os.PathLike) else datasets)))
     dataset = Dataset.open(paths, config.photos)
     _check_output(config, dataset)
     cases = Cases(dataset, config.masks, size=config.size, seed=config.seed, guide=config.guide, limit=config.limit)

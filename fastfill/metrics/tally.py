@@ -18,7 +18,7 @@ from fastfill.metrics.results import Score
 from fastfill.metrics.sets import discriminative_scores, fid_samples, frechet_distance, ids_samples
 
 Measurement = dict[str, Any]
-"""Of one fill: its kind of hole, the hole's fraction, the hole scores, and the real and fake features if needed."""
+"""One fill's image index, kind of hole, hole fraction and hole scores, and any real and fake features."""
 
 
 class SetScores:

@@ -53,7 +53,7 @@ def read_weights(name: str) -> dict[str, torch.Tensor]:
     paths = [find_file(name, *_WEIGHTS)]
     if paths[0].suffix == ".json":
         paths = [find_file(name, shard) for shard in set(json.loads(paths[0].read_bytes())["weight_map"].values())]
-    tensors = {}
+    tensors: dict[str, torch.Tensor] = {}
     for path in paths:
         tensors |= load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
     return tensors
