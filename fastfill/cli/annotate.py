@@ -50,8 +50,7 @@ def annotate(
             progress=progress,
         )
     if summary.left_out and not summary.kept:
-        raise InputError(
-            f"none of the {summary.left_out:,} photos shows {' or '.join(keep or ())}; the dataset is empty"
-        )
+        classes = " or ".join(keep or ())
+        raise InputError(f"none of the {summary.left_out:,} photos shows {classes}; the dataset is empty")
     if summary.skipped:
         raise typer.Exit(1)

@@ -3,7 +3,6 @@
 import inspect
 import json
 from collections.abc import Callable
-from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -12,18 +11,7 @@ import typer
 from typer import Option
 
 from fastfill.cli.console import hush_transformers, show
-from fastfill.cli.options import (
-    Device,
-    FirstModel,
-    Labels,
-    Method,
-    Model,
-    Overwrite,
-    Quality,
-    SaveLayout,
-    Seed,
-    Segmenter,
-)
+from fastfill.cli.options import Chosen, Common, Device, FirstModel, Image, Labels, Layout, Method, Segmenter
 from fastfill.cli.startup import loading
 from fastfill.ranks import join
 
@@ -34,44 +22,11 @@ if TYPE_CHECKING:
 
 edit = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Edit a photo by its layout.")
 
-Image = Annotated[Path, typer.Argument(help="A photo.")]
-Layout = Annotated[Path | None, Option(help="The photo's panoptic PNG or class map. [default: segment it]")]
-
 
 class Removal(str, Enum):
     plain = "plain"
     refill = "refill"
     predict = "predict"
-
-
-@dataclass(frozen=True)
-class Common:
-    """The options of every edit."""
-
-    image: Image
-    out: Annotated[Path, Option("--out", "-o", help="The file to write.")]
-    variants: Annotated[int, Option(min=1, max=1000, help="Write OUT-1, OUT-2... with seeds counting up.")] = 1
-    seed: Seed = 0
-    grow: Annotated[int | None, Option(min=0, metavar="PX", help="The margin. [default: by photo size]")] = None
-    save_layout: SaveLayout = None
-    save_region: Annotated[Path | None, Option(metavar="FILE.png", help="Write what may have changed.")] = None
-    layout: Layout = None
-    labels: Labels = None
-    quality: Quality = None
-    model: Model = None
-    segmenter: Segmenter = None
-    device: Device = None
-    overwrite: Overwrite = False
-
-
-@dataclass(frozen=True)
-class Chosen:
-    """The options that choose instances. Each may be repeated, and the choices add up."""
-
-    classes: Annotated[list[str] | None, Option("--class", metavar="NAME", help="Every instance of a class.")] = None
-    instance: Annotated[list[int] | None, Option(metavar="N", help="An instance, as `edit list` numbers it.")] = None
-    point: Annotated[list[str] | None, Option(metavar="X,Y", help="The instance at a pixel.")] = None
-    mask: Annotated[list[Path] | None, Option(metavar="FILE", help="An instance, outlined by a mask.")] = None
 
 
 def _command(function: Callable[..., None]) -> None:

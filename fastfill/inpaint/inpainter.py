@@ -1,10 +1,12 @@
 """The model as a program uses it."""
 
+from __future__ import annotations
+
 import logging
 import os
 import warnings
 from dataclasses import fields, replace
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 import torch
@@ -13,15 +15,16 @@ from PIL import Image
 from fastfill.errors import InputError
 from fastfill.inpaint.crops import Crop
 from fastfill.inpaint.filling import fill_photo
-from fastfill.inpaint.folders import FillResult, FolderFiller
 from fastfill.io.arrays import as_hole, as_photo
-from fastfill.io.fill_config import FillConfig
-from fastfill.io.fill_files import FillFiles
 from fastfill.io.guides import Guide
 from fastfill.io.images import Photo
 from fastfill.progress import Callback
 from fastfill.ranks import join
 from fastfill.runtime import Runtime
+
+if TYPE_CHECKING:
+    from fastfill.inpaint.folders import FillResult
+    from fastfill.io.fill_config import FillConfig
 
 ImageT = TypeVar("ImageT", Image.Image, np.ndarray, torch.Tensor)
 log = logging.getLogger("fastfill")
@@ -76,6 +79,11 @@ class Inpainter:
         `settings` replace fields of `config`. The models of `auto` open on `device`, which by default is a GPU only if
         this model runs on one. If `distributed`, the ranks of torchrun or Slurm divide the photos among them.
         """
+        # These are imported here so that `fastfill.load` does not wait for the encoders and segmenters.
+        from fastfill.inpaint.folders import FolderFiller
+        from fastfill.io.fill_config import FillConfig
+        from fastfill.io.fill_files import FillFiles
+
         if unknown := settings.keys() - {field.name for field in fields(FillConfig)}:
             raise InputError(f"fill_folder has no setting {min(unknown)!r}")
         files = FillFiles(photos, masks, out, replace(config or FillConfig(), **settings), guides)

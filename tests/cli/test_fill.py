@@ -226,6 +226,7 @@ def test_a_fill_does_not_wait_for_the_compiler(run):
     assert Path("out.png").exists()
     # Each doubles the start-up time. Drawing random weights on the "meta" device is enough to import them.
     assert not {"torch._dynamo", "sympy"}.intersection(imported)
+    assert "rich.progress" not in imported
 
 
 @pytest.mark.parametrize("cores", [2, 4])
