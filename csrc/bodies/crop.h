@@ -30,11 +30,11 @@ public:
         FF_UNROLL
         for (int k = 0; k < 12; ++k) {
             const float position = 2 * start_ - 1 + float(2 * j + k - 4) / size_ * extent_;
-            const float below = floorf(position), share = position - below;
+            const float below = floorf(position), fraction = position - below;
             // The samples of the 2x image on either side: an even one at 2 * half, and an odd one just before or after.
             const int half = (int(below) + 1) >> 1;
             const bool odd_first = int(below) & 1;
-            const float even = taps[k] * (odd_first ? share : 1 - share), odd = taps[k] - even;
+            const float even = taps[k] * (odd_first ? fraction : 1 - fraction), odd = taps[k] - even;
             FF_UNROLL
             for (int i = 0; i < 6; ++i) emit(reflect(half - 3 + i), even * taps[11 - 2 * i]);
             FF_UNROLL

@@ -64,7 +64,7 @@ public:
         const Slots values{base + lead_, L, slot_, i64(size) * L};
         Slots results{base, width_, slot_, L};
         const int rows = int(all.size()), count = int(panels_.size());
-        const Range mine = team.share(all), products = team.share({0, i64(first_.points) * count});
+        const Range mine = team.shard(all), products = team.shard({0, i64(first_.points) * count});
         first_.for_each_run(
             mine, [&](Run run, i64 t) { first_.gather(run, values.from(t - all.begin), scratch_[everyone.rank]); });
         team.wait();
@@ -72,7 +72,7 @@ public:
         Lookahead activations;
         for (const Method& each : methods_)
             first_.for_each_run(mine, [&](Run run, i64) { each.look_at_output(run, activations); });
-        first_.for_each_run(team.share(next), [&](Run run, i64) { first_.look_at_input(run, activations); });
+        first_.for_each_run(team.shard(next), [&](Run run, i64) { first_.look_at_input(run, activations); });
         activations.divide(products.size() * ceil_div(rows, block_rows(panels_[0].width)), first_.depth);
         // A wide layer's values do not all stay in L2, so each point's products fetch those of the next.
         const char* later = nullptr;

@@ -20,7 +20,7 @@ class BlurredUp : public Winograd<LARGE_UP> {
     using Edge = Vec[KEPT][OUT];
 
 public:
-    // Whether the slabs are tall enough to make up for the coarser shares.
+    // Whether the slabs are tall enough to make up for the coarser shards.
     static bool pays(const Convolution& p) {
         const Winograd<LARGE_UP> method(p);
         return method.rows >= FEWEST * std::max(cuts_for(method), 2);
@@ -133,7 +133,7 @@ inline void convolve_blurred(const Convolution& p, const Floats& out, const Epil
                 blocks.run(everyone, blocks.from(first, end), blocks.from(first + blocks.size, end));
         }
         everyone.wait();
-        const Range mine = everyone.share({0, method.columns});
+        const Range mine = everyone.shard({0, method.columns});
         for (i64 slab = 0; slab < method.slabs(); ++slab)
             for (i64 column = mine.begin; column < mine.end; ++column) method.mend_seam(slab, int(column));
     });

@@ -1,4 +1,4 @@
-// One call of a kernel: its arguments in the layout that it needs, and its results as new tensors.
+// One call of a kernel: its arguments in the memory format that it needs, and its results as new tensors.
 #pragma once
 
 #include <vector>
@@ -8,11 +8,11 @@
 
 namespace fastfill {
 
-enum class Layout { PIXELS, PLANES };  // channels-last, and contiguous
+enum class Format { PIXELS, PLANES };  // channels-last, and contiguous
 
 template <class T>
-View<T> dense(T* data, const Shape& s, Layout layout) {
-    const Shape strides = layout == Layout::PIXELS ? Shape{s[1] * s[2] * s[3], 1, s[1] * s[3], s[1]}
+View<T> dense(T* data, const Shape& s, Format format) {
+    const Shape strides = format == Format::PIXELS ? Shape{s[1] * s[2] * s[3], 1, s[1] * s[3], s[1]}
                                                    : Shape{s[1] * s[2] * s[3], s[2] * s[3], s[3], 1};
     return {data, int(s[0]), int(s[1]), int(s[2]), int(s[3]), strides[0], strides[1], strides[2], strides[3]};
 }
@@ -41,9 +41,9 @@ inline pybind11::object capsule_of(Managed* tensor) {
 class Result {
 public:
     Result() = default;
-    Result(const Shape& shape, Layout layout, std::uint8_t code = Managed::FLOAT, std::uint8_t bits = 32)
+    Result(const Shape& shape, Format format, std::uint8_t code = Managed::FLOAT, std::uint8_t bits = 32)
         : owner_(new Owner{{}, shape, {}, allocate(shape, bits / 8)}) {
-        view = dense(owner_->memory.get(), shape, layout);
+        view = dense(owner_->memory.get(), shape, format);
         owner_->strides = {view.sn, view.sc, view.sh, view.sw};
         owner_->managed = {view.data,
                            Managed::CPU,
@@ -87,20 +87,20 @@ public:
     // With adjacent channels, which takes a copy if they are not.
     Floats pixels(const char* name, const Tensor& t) {
         const Floats view = strided(name, t);
-        return view.sc == 1 || view.c == 1 ? view : copied(t, Layout::PIXELS);
+        return view.sc == 1 || view.c == 1 ? view : copied(t, Format::PIXELS);
     }
 
     // With dense rows.
     Floats planes(const char* name, const Tensor& t) {
         const Floats view = strided(name, t);
-        return view.sw == 1 || view.w == 1 ? view : copied(t, Layout::PLANES);
+        return view.sw == 1 || view.w == 1 ? view : copied(t, Format::PLANES);
     }
 
     Floats contiguous(const char* name, const Tensor& t) {
-        const Floats v = strided(name, t), d = dense(v.data, t.shape, Layout::PLANES);
+        const Floats v = strided(name, t), d = dense(v.data, t.shape, Format::PLANES);
         const bool is = (v.n == 1 || v.sn == d.sn) && (v.c == 1 || v.sc == d.sc) && (v.h == 1 || v.sh == d.sh) &&
                         (v.w == 1 || v.sw == 1);
-        return is ? v : copied(t, Layout::PLANES);
+        return is ? v : copied(t, Format::PLANES);
     }
 
     // None, or a tensor that broadcasts to `shape`.
@@ -116,8 +116,8 @@ public:
     const Kernels& kernels;
 
 private:
-    Floats copied(const Tensor& t, Layout layout) {
-        Floats view = dense(copies_.emplace_back(allocate(t.shape)).get(), t.shape, layout);
+    Floats copied(const Tensor& t, Format format) {
+        Floats view = dense(copies_.emplace_back(allocate(t.shape)).get(), t.shape, format);
         kernels.copy(t.view<float>(), view);
         view.sn *= view.n > 1, view.sh *= view.h > 1, view.sw *= view.w > 1;
         return view;

@@ -31,19 +31,19 @@ void weight_grad_by(const Method& method) {
         float* const base = memory[dealer.rank];
         const Slots sums{base, width, per_point, L}, x{base + points * per_point, x_row, x_slot, L};
         const Slots g{x.data + points * x_slot, g_row, g_slot, L};
-        const Range part = dealer.share({0, tiles}), products = team.share({0, i64(points) * panels});
+        const Range part = dealer.shard({0, tiles}), products = team.shard({0, i64(points) * panels});
         const auto range = [&](i64 first) {
             return Range{std::min(first, part.end), std::min(first + block, part.end)};
         };
         for (i64 first = part.begin; first == part.begin || first < part.end; first += block) {
             const Range all = range(first);
-            method.for_each_run(team.share(all), [&](Run run, i64 t) {
+            method.for_each_run(team.shard(all), [&](Run run, i64 t) {
                 method.gather(run, x.from(t - first), scratch[everyone.rank]);
                 method.gather_gradient(run, g.from(t - first));
             });
             team.wait();
             Lookahead activations;
-            method.for_each_run(team.share(range(first + block)), [&](Run run, i64) {
+            method.for_each_run(team.shard(range(first + block)), [&](Run run, i64) {
                 method.look_at_input(run, activations), method.look_at_output(run, activations);
             });
             activations.divide(products.size() * ceil_div(depth, block_rows(method.panel_width(0))), block);
@@ -58,7 +58,7 @@ void weight_grad_by(const Method& method) {
             team.wait();
         }
         dealer.wait();
-        const Range mine = dealer.share({0, points * per_point / L});
+        const Range mine = dealer.shard({0, points * per_point / L});
         for (int other = 1; other < dealer.size; ++other)
             for (i64 i = mine.begin * L; i < mine.end * L; i += L)
                 store(memory[0] + i, load(memory[0] + i) + load(memory[other] + i));

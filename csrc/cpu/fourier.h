@@ -50,20 +50,20 @@ public:
     void operator()(Complex* x) const {
         int span = length_;
         for (const int radix : radices_) {
-            const int gap = span / radix, turn = length_ / span;
+            const int gap = span / radix, twiddle = length_ / span;
             for (int p = 0; p < gap; ++p)
                 if (radix == 4)
-                    p ? fours<true>(x + p, gap, p * turn) : fours<false>(x, gap, 0);
+                    p ? fours<true>(x + p, gap, p * twiddle) : fours<false>(x, gap, 0);
                 else
-                    for (int q = p; q < length_; q += span) butterfly(x + q, x + length_, radix, gap, p * turn);
+                    for (int q = p; q < length_; q += span) butterfly(x + q, x + length_, radix, gap, p * twiddle);
             span = gap;
         }
     }
 
 private:
     template <bool TURNED>
-    FF_BODY void fours(Complex* x, int gap, int turn) const {
-        const auto w1 = roots_[turn], w2 = roots_[2 * turn], w3 = roots_[3 * turn];
+    FF_BODY void fours(Complex* x, int gap, int twiddle) const {
+        const auto w1 = roots_[twiddle], w2 = roots_[2 * twiddle], w3 = roots_[3 * twiddle];
         for (const Complex* end = x + length_; x < end; x += 4 * gap) {
             const Complex a = x[0] + x[2 * gap], b = x[0] - x[2 * gap];
             const Complex c = x[gap] + x[3 * gap], d = (x[gap] - x[3 * gap]).over_i();
@@ -75,9 +75,9 @@ private:
     }
 
     // Of two or of an odd radix, whose inputs and outputs come in mirrored pairs.
-    FF_BODY void butterfly(Complex* x, Complex* pairs, int radix, int gap, int turn) const {
+    FF_BODY void butterfly(Complex* x, Complex* pairs, int radix, int gap, int twiddle) const {
         const Complex first = x[0];
-        if (radix == 2) return void((x[0] = first + x[gap], x[gap] = (first - x[gap]) * roots_[turn]));
+        if (radix == 2) return void((x[0] = first + x[gap], x[gap] = (first - x[gap]) * roots_[twiddle]));
         Complex sum = first;
         for (int j = 1; 2 * j < radix; ++j) {
             const Complex a = x[j * gap], b = x[(radix - j) * gap];
@@ -90,8 +90,8 @@ private:
                 root += root + k * step < length_ ? k * step : k * step - length_;
                 even = even + pairs[j] * roots_[root].real(), odd = odd - pairs[radix - j] * roots_[root].imag();
             }
-            x[k * gap] = (even + odd.over_i()) * roots_[k * turn];
-            x[(radix - k) * gap] = (even - odd.over_i()) * roots_[(radix - k) * turn];
+            x[k * gap] = (even + odd.over_i()) * roots_[k * twiddle];
+            x[(radix - k) * gap] = (even - odd.over_i()) * roots_[(radix - k) * twiddle];
         }
     }
 

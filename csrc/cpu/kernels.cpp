@@ -1,12 +1,13 @@
 // Compiled once for each instruction set, which ISA names.
 #include "kernels.h"
 
+#include "composite.h"
 #include "conv.h"
 #include "copy.h"
 #include "crop.h"
 #include "fourier.h"
-#include "frames.h"
 #include "pointwise.h"
+#include "prefill.h"
 #include "upfirdn.h"
 #include "upfirdn_planes.h"
 

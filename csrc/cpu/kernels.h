@@ -47,7 +47,7 @@ struct EpilogueGrad {
     Epilogue<float> epilogue;
 };
 
-// See `composite` in fastfill/ops/frames.py. The inputs have any strides.
+// See `composite` in fastfill/ops/composite.py. The inputs have any strides.
 struct Composite {
     Floats image, hole, detail, coarse, guess, out;
     int patch, top, left;

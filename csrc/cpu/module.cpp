@@ -30,7 +30,7 @@ using Cache = std::shared_ptr<WeightCache>;  // shared, because a tape may outli
 
 Result pointwise(Tensor x, EpilogueArguments tail) {
     Call call(*active);
-    Result out(x.shape, Layout::PIXELS);
+    Result out(x.shape, Format::PIXELS);
     call.kernels.pointwise(call.pixels("x", x), out.view, call.epilogue(tail, x.shape));
     return out;
 }
@@ -39,7 +39,7 @@ Result gate(Tensor x, bool elu) {
     Call call(*active);
     const auto [n, c, h, w] = x.shape;
     expect(c % 2 == 0, "x must have an even number of channels");
-    Result out({n, c / 2, h, w}, Layout::PIXELS);
+    Result out({n, c / 2, h, w}, Format::PIXELS);
     call.kernels.gate(call.pixels("x", x), elu, out.view);
     return out;
 }
@@ -47,10 +47,10 @@ Result gate(Tensor x, bool elu) {
 std::array<Result, 4> epilogue_grad(Tensor dy, Tensor y, EpilogueArguments tail, bool sums) {
     Call call(*active);
     const auto [n, c, h, w] = dy.shape;
-    std::array<Result, 4> out{Result(dy.shape, Layout::PIXELS)};
+    std::array<Result, 4> out{Result(dy.shape, Format::PIXELS)};
     if (sums) {
-        out[1] = {{n, c, 1, 1}, Layout::PIXELS}, out[2] = {{n, c, 1, 1}, Layout::PIXELS};
-        out[3] = {{n, 1, h, w}, Layout::PIXELS};
+        out[1] = {{n, c, 1, 1}, Format::PIXELS}, out[2] = {{n, c, 1, 1}, Format::PIXELS};
+        out[3] = {{n, 1, h, w}, Format::PIXELS};
     }
     call.kernels.epilogue_grad({call.pixels("dy", dy), call.pixels("y", y.shaped("y", dy.shape)), out[0].view,
                                 out[1].view, out[2].view, out[3].view, call.epilogue(tail, dy.shape)});
@@ -59,14 +59,14 @@ std::array<Result, 4> epilogue_grad(Tensor dy, Tensor y, EpilogueArguments tail,
 
 Result pixel_dot(Tensor a, Tensor b) {
     Call call(*active);
-    Result out({a.shape[0], a.shape[1], 1, 1}, Layout::PIXELS);
+    Result out({a.shape[0], a.shape[1], 1, 1}, Format::PIXELS);
     call.kernels.pixel_dot(call.pixels("a", a), call.pixels("b", b.shaped("b", a.shape)), out.view);
     return out;
 }
 
 Result join(Tensor a, Tensor b) {
     const auto [n, c, h, w] = a.shape;
-    Result out({n, c + b.shape[1], h, w}, Layout::PIXELS);
+    Result out({n, c + b.shape[1], h, w}, Format::PIXELS);
     active.load()->join(Call::strided("a", a), Call::strided("b", b.shaped("b", {n, b.shape[1], h, w})), out.view);
     return out;
 }
@@ -76,7 +76,7 @@ Result upfirdn(Tensor x, Tensor f, std::array<int, 2> up, std::array<int, 2> dow
     Call call(*active);
     const Filter filter = checked_filter(f, Managed::CPU, flip, gain);
     const Shape shape = upfirdn_shape(x.shape, filter, up, down, pad);
-    Result out(shape, planar ? Layout::PLANES : Layout::PIXELS);
+    Result out(shape, planar ? Format::PLANES : Format::PIXELS);
     const Upfirdn<float> problem{planar ? call.planes("x", x) : call.pixels("x", x),
                                  out.view,
                                  filter,
@@ -95,7 +95,7 @@ Result demodulation_by(Tensor weight, Tensor styles, float weight_gain) {
     Call call(*active);
     const auto [n, c, h, w] = styles.shape;
     const Floats map = call.pixels("styles", styles.shaped("styles", {n, weight.shape[1], h, w}));
-    Result squares({n, c, 1, 1}, Layout::PIXELS), out({n, weight.shape[0], 1, 1}, Layout::PIXELS);
+    Result squares({n, c, 1, 1}, Format::PIXELS), out({n, weight.shape[0], 1, 1}, Format::PIXELS);
     call.kernels.pixel_dot(map, map, squares.view);
     call.kernels.demodulation(call.contiguous("weight", weight), squares.view, weight_gain / std::sqrt(float(h * w)),
                               out.view);
@@ -108,7 +108,7 @@ Result linear(Tensor x, Tensor weight, float weight_gain, Tensor bias, float bia
     const i64 n = x.shape[2], inputs = x.shape[3], outputs = weight.shape[2];
     x.shaped("x", {1, 1, n, inputs}), weight.shaped("weight", {1, 1, outputs, inputs}),
         bias.shaped("bias", {1, 1, 1, outputs});
-    Result out({1, 1, n, outputs}, Layout::PLANES);
+    Result out({1, 1, n, outputs}, Format::PLANES);
     if (n)
         call.kernels.linear(call.planes("x", x), call.planes("weight", weight), weight_gain, call.planes("bias", bias),
                             bias_gain, call.epilogue({{}, {}, {}, {}, {}, slope, gain, clamp}, {}), out.view);
@@ -142,7 +142,7 @@ Result convolve(Tensor x, Tensor weight, Cache cache, Tensor centre, float centr
     const Shape shape{x.shape[0], filters, size[0], size[1]};
     const Geometry g =
         geometry(transposed ? shape : x.shape, transposed ? x.shape : shape, k, stride, dilation, padding, transposed);
-    Result out(shape, Layout::PIXELS);
+    Result out(shape, Format::PIXELS);
     call.kernels.convolve(
         {call.pixels("x", x), call.operand("styles", styles, x.shape), w, out.view, g, weight_gain,
          call.epilogue(tail, shape), cache.get(),
@@ -157,7 +157,7 @@ Result upconvolve(Tensor x, Tensor weight, Cache cache, Tensor styles, float wei
     expect(cache && filters > 0 && k % 2, "weight needs a filter of an odd size, and a cache");
     const Shape shape{n, filters, 2 * h, 2 * w};
     const Geometry g = geometry({n, filters, 2 * h + k - 2, 2 * w + k - 2}, x.shape, k, 2, 1, 0, true);
-    Result out(shape, Layout::PIXELS);
+    Result out(shape, Format::PIXELS);
     call.kernels.upconvolve({call.pixels("x", x), call.operand("styles", styles, x.shape),
                              Call::strided("weight", weight.shaped("weight", {filters, c, k, k})), out.view, g,
                              weight_gain, call.epilogue(tail, shape), cache.get()});
@@ -171,7 +171,7 @@ Result convolve_pair(Branch first, Branch second) {
     Call call(*active);
     const auto [n, c, h, w] = std::get<0>(first).shape;
     const i64 k = std::get<1>(first).shape[2];
-    Result out({n, std::get<1>(first).shape[0] + std::get<1>(second).shape[0], h, w}, Layout::PIXELS);
+    Result out({n, std::get<1>(first).shape[0] + std::get<1>(second).shape[0], h, w}, Format::PIXELS);
     Floats part = out.view;
     part.c = 0;
     const auto next = [&, n = n, h = h, w = w](const Branch& branch) {
@@ -205,7 +205,7 @@ Result weight_grad(Tensor x, Tensor g, Tensor x_scale, Tensor g_scale, int k, in
                   geometry(x.shape, g.shape, k, stride, dilation, padding, false),
                   weight_gain,
                   {}};
-    Result out({g.shape[1], x.shape[1], k, k}, Layout::PLANES);
+    Result out({g.shape[1], x.shape[1], k, k}, Format::PLANES);
     p.weight = out.view, p.epilogue.scale = call.operand("g_scale", g_scale, g.shape);
     call.kernels.weight_grad(p);
     return out;
@@ -213,7 +213,7 @@ Result weight_grad(Tensor x, Tensor g, Tensor x_scale, Tensor g_scale, int k, in
 
 Result analyse(Tensor x, float interior) {
     Call call(*active);
-    Result out({x.shape[0], 2 * x.shape[1], x.shape[2], x.shape[3] / 2 + 1}, Layout::PIXELS);
+    Result out({x.shape[0], 2 * x.shape[1], x.shape[2], x.shape[3] / 2 + 1}, Format::PIXELS);
     call.kernels.analyse(call.pixels("x", x), interior, out.view);
     return out;
 }
@@ -222,7 +222,7 @@ Result synthesise(Tensor spectrum, int width, float interior) {
     Call call(*active);
     const auto [n, parts, h, columns] = spectrum.shape;
     expect(parts % 2 == 0 && width > 0 && columns == width / 2 + 1, "the spectrum does not fit this width");
-    Result out({n, parts / 2, h, width}, Layout::PIXELS);
+    Result out({n, parts / 2, h, width}, Format::PIXELS);
     call.kernels.synthesise(call.pixels("spectrum", spectrum), interior, out.view);
     return out;
 }
@@ -230,7 +230,7 @@ Result synthesise(Tensor spectrum, int width, float interior) {
 Result crop(Tensor x, Tensor boxes, int size) {
     Call call(*active);
     const Floats corners = checked_boxes(boxes, Managed::CPU, x.shape, size);
-    Result out({x.shape[0], x.shape[1], size, size}, Layout::PLANES);
+    Result out({x.shape[0], x.shape[1], size, size}, Format::PLANES);
     call.kernels.crop(call.planes("x", x), corners, out.view, false);
     return out;
 }
@@ -240,7 +240,7 @@ Result crop_adjoint(Tensor g, Tensor boxes, int height, int width) {
     const auto [n, c, size, other] = g.shape;
     expect(size == other, "patches must be square");
     const Floats corners = checked_boxes(boxes, Managed::CPU, {n, c, height, width}, size);
-    Result out({n, c, height, width}, Layout::PLANES);
+    Result out({n, c, height, width}, Format::PLANES);
     call.kernels.crop(out.view, corners, call.planes("g", g), true);
     return out;
 }
@@ -249,7 +249,7 @@ Result prefill(Tensor image, Tensor hole, int levels) {
     const auto [n, c, h, w] = image.shape;
     expect(levels > 0 && levels < 28 && h % (1 << levels) == 0 && w % (1 << levels) == 0,
            "the sides must divide by 2^levels");
-    Result out({n, 4, h, w}, Layout::PIXELS);
+    Result out({n, 4, h, w}, Format::PIXELS);
     active.load()->prefill(Call::strided("image", image.shaped("image", {n, 3, h, w})),
                            Call::strided("hole", hole.shaped("hole", {n, 1, h, w}, true)), levels, out.view);
     return out;
@@ -264,7 +264,7 @@ Result composite(Tensor image, Tensor hole, Tensor detail, Tensor coarse, Tensor
         return t ? Call::strided(name, t.shaped(name, shape)) : Floats{};
     };
     const i64 rows = detail.shape[2], columns = detail.shape[3];
-    Result out({n, 3, h, w}, Layout::PIXELS);
+    Result out({n, 3, h, w}, Format::PIXELS);
     active.load()->composite({Call::strided("image", image.shaped("image", {n, 3, h, w})),
                               Call::strided("hole", hole.shaped("hole", {n, 1, h, w}, true)),
                               Call::strided("detail", detail.shaped("detail", {n, 3 * patch * patch, rows, columns})),
@@ -294,7 +294,7 @@ Result nearest(Tensor boxes, Tensor labels, int size) {
     const int code = labels.code, bits = labels.bits;
     labels.of("labels", Managed::CPU, code, bits);
     const Floats corners = checked_boxes(boxes, Managed::CPU, labels.shape, size);
-    Result out({labels.shape[0], labels.shape[1], size, size}, Layout::PLANES, code, bits);
+    Result out({labels.shape[0], labels.shape[1], size, size}, Format::PLANES, code, bits);
     const auto as = [&](auto element) {
         using T = decltype(element);
         if (bits == 8 * sizeof(T)) pick(labels.view<T>(), corners, reinterpret_cast<T*>(out.view.data), size);

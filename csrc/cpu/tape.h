@@ -1,4 +1,4 @@
-// A pass's calls, to be run again on new inputs without Python. fastfill/inpaint/tapes.py is its only user.
+// The calls of a forward pass, to be run again on new inputs without Python, for fastfill/runtime/cpu_replay.py.
 //
 // Each input and each result of a step is a slot. An argument is known by its address as a place in a slot, so views
 // take no step. Arguments that lie in no slot are weights, whose memory the user keeps alive.

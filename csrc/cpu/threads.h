@@ -21,7 +21,7 @@ struct Range {
 struct Team {
     int rank = 0, size = 1;
 
-    Range share(Range all) const {
+    Range shard(Range all) const {
         return {all.begin + all.size() * rank / size, all.begin + all.size() * (rank + 1) / size};
     }
 
