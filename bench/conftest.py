@@ -10,7 +10,7 @@ from collections import defaultdict
 import pytest
 import torch
 
-from fastfill.ops import backend
+from fastfill.ops.status import status
 
 ROWS = defaultdict(lambda: defaultdict(dict))
 
@@ -33,7 +33,7 @@ def timed(benchmark, request):
 
 def pytest_terminal_summary(terminalreporter):
     write = terminalreporter.write_line
-    write(f"\ntorch {torch.__version__}; CPU kernels: {backend.status()['CPU kernels']}; best times in ms")
+    write(f"\ntorch {torch.__version__}; CPU kernels: {status()['CPU kernels']}; best times in ms")
     for table, rows in ROWS.items():
         runners = list(dict.fromkeys(runner for times in rows.values() for runner in times))
         write(f"\n| {table} | {' | '.join(runners)} | ratio |\n|{'---|' * (len(runners) + 2)}")

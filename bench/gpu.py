@@ -23,8 +23,8 @@ from typing import Any
 import torch
 
 from fastfill.io.files import atomic
-from fastfill.ops import backend
 from fastfill.ops.gpu.card import Findings
+from fastfill.ops.status import status
 
 ROOT = Path(__file__).resolve().parents[1]
 CASES = [ROOT / "bench/gpu_cases.py", "--noconftest"]
@@ -153,7 +153,7 @@ def main() -> int:
     results = {
         "card": "the CPU, as a rehearsal" if options.rehearse else torch.cuda.get_device_name(),
         "torch": torch.__version__,
-        "kernels": backend.status(),
+        "kernels": status(),
         "seconds": time.monotonic() - start,
         "steps": steps,
         "rows": rows,

@@ -68,7 +68,7 @@ CASES = {
 
 
 def measure(benchmark, work, **row):
-    def lap():
+    def calls():
         for _ in range(CALLS):
             work()
         if not REHEARSAL:
@@ -78,7 +78,7 @@ def measure(benchmark, work, **row):
     if not REHEARSAL:
         torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    benchmark.pedantic(lap, rounds=7, warmup_rounds=1)
+    benchmark.pedantic(calls, rounds=7, warmup_rounds=1)
     benchmark.extra_info.update(row, calls=CALLS, peak=torch.cuda.max_memory_allocated() - before)
 
 

@@ -12,7 +12,7 @@ from fastfill.deploy.onnx import placeholders, to_model
 
 
 def export(module: nn.Module, inputs: Sequence[Tensor]) -> bytes:
-    """The graph of `fastfill export` at a fixed size, without its conversions from and to uint8."""
+    """Return the graph of `fastfill export` at a fixed size, without its conversions from and to uint8."""
     traced = placeholders({str(i): (t.dtype, t.shape) for i, t in enumerate(inputs)})
     with torch.no_grad(), ops.use_backend("reference"):
         return to_model({"result": module(*traced.values())}, traced).SerializeToString()
@@ -30,7 +30,7 @@ def onnx_runtime(model: bytes, inputs: Sequence[Tensor]) -> Callable[[], Any]:
 
 
 def openvino(model: bytes, inputs: Sequence[Tensor]) -> Callable[[], Any]:
-    """The first input and the output are NHWC in memory, which spares a single layer two transpositions."""
+    """Compile with the first input and the output NHWC in memory, which spares a single layer two transpositions."""
     import openvino as ov
 
     core, inputs = ov.Core(), [inputs[0].permute(0, 2, 3, 1), *inputs[1:]]
@@ -55,7 +55,7 @@ def openvino(model: bytes, inputs: Sequence[Tensor]) -> Callable[[], Any]:
 
 
 def compiled(module: nn.Module) -> Callable[..., Any]:
-    """One graph of fixed shapes. Without gradients, freezing folds the weights and packs them for oneDNN."""
+    """Compile one graph of fixed shapes. Without gradients, freezing folds the weights and packs them for oneDNN."""
     from torch._inductor import config
 
     config.freezing = True
@@ -64,13 +64,13 @@ def compiled(module: nn.Module) -> Callable[..., Any]:
 
 
 def onednn(weight: Tensor, x: Tensor) -> Callable[[], Any]:
-    """A 3x3 convolution alone, with its weights already packed. It has no result to check."""
+    """Prepare a 3x3 convolution alone, with its weights already packed. It has no result to check."""
     from torch.utils.mkldnn import to_mkldnn
 
     cout, cin = weight.shape[:2]
     plain, blocked = to_mkldnn(nn.Conv2d(cin, cout, 3, padding=1, bias=False).eval()), x.to_mkldnn()
     if cin == cout:
-        blocked = plain(blocked).detach()  # in the layout that oneDNN prefers
+        blocked = plain(blocked).detach()  # in the memory format that oneDNN prefers
     return on("reference", plain, blocked)
 
 
@@ -83,7 +83,7 @@ def on(backend: str, function: Callable[..., Any], *inputs: Any, grad: bool = Fa
 
 
 def check(actual: Any, expected: Tensor) -> None:
-    """A runner counts only if it gives the reference's result."""
+    """Assert that a runner gives the reference's result."""
     actual = torch.as_tensor(actual)
     if not actual.is_mkldnn:
         error = (actual - expected).abs().max() / expected.abs().max()

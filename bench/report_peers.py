@@ -14,13 +14,13 @@ from report_log import Log, Row, apart, cause, megabytes, race, reset_peak
 from workloads import COMPILE, ONNX_RUNTIME, Problem, Work
 
 from fastfill import _cpu
-from fastfill.runtime.cpu_replay import RECORDED_PASS
+from fastfill.runtime.cpu_replay import RECORDED_CALL
 
 MATRIX = 1024  # the side of the matrix product that gives the arithmetic ceiling
 
 
 def ceilings(problem: Problem, result: torch.Tensor) -> dict[str, Callable[[], Any]]:
-    """A matrix product, and a copy that moves as many bytes as the op must. Both write to memory that is mapped."""
+    """Return a matrix product, and a copy that moves as many bytes as the op must. Both write to mapped memory."""
     numbers = sum(x.numel() for x in problem.inputs) + result.numel()
     source, target = torch.ones(2, numbers * (2 if problem.work.backward else 1) // 2)
     a, b, c = torch.ones(3, MATRIX, MATRIX)
@@ -30,11 +30,11 @@ def ceilings(problem: Problem, result: torch.Tensor) -> dict[str, Callable[[], A
 
 
 def too_costly(log: Log, work: Work) -> str | None:
-    """Time is predicted from the cell of the same family that is nearest in size. A family's first is always tried."""
+    """Return why to skip `work`, judged by the cell of its family nearest in size. A family's first always runs."""
     if work.memory > psutil.virtual_memory().available:
         return "predicted not to fit in memory"
-    if kin := [row["cost"] for row in log.measured() if row["cost"]["family"] == work.family]:
-        near = min(kin, key=lambda cost: abs(cost["size"] - work.size))
+    if related := [row["cost"] for row in log.measured() if row["cost"]["family"] == work.family]:
+        near = min(related, key=lambda cost: abs(cost["size"] - work.size))
         predicted = near["loading"] + near["round"] * work.size / near["size"] * (log.args.rounds + 1.5)
         if time.monotonic() + predicted > log.end:
             return "predicted to overrun the budget"
@@ -63,7 +63,7 @@ def compare(log: Log, work: Work, left_out: dict[str, str], bounded: bool) -> Ro
             if name in ("eager", "fastfill"):
                 raise
             left_out[name] = cause(error)
-    for _ in range(RECORDED_PASS - 1):  # a runtime replays a size that it has seen often enough
+    for _ in range(RECORDED_CALL - 1):  # a runtime replays a size that it has seen often enough
         result = runners["fastfill"]()
     peers.check(result, expected)
     bounds = ceilings(problem, expected) if bounded else {}
@@ -108,7 +108,7 @@ def generators(log: Log) -> None:
 
 
 def avx2(log: Log) -> None:
-    """One shape of each op, and each preset at batch 1. The process is started with the variables that hold them."""
+    """Time one shape of each op, and each preset at batch 1, in a process whose environment holds it to AVX2."""
     held = _cpu.active(), torch.backends.cpu.get_cpu_capability()
     if held != ("avx2", "AVX2"):
         raise RuntimeError(f"fastfill and PyTorch are on {held}, not AVX2")
@@ -124,7 +124,7 @@ def avx2(log: Log) -> None:
 
 
 def growth(preset: str, side: int, runner: str) -> tuple[float, float]:
-    """The peak resident megabytes that two passes add, and how many of them are packed weights."""
+    """Return the peak resident megabytes that two forward passes add, and how many of them are packed weights."""
     run = Problem(workloads.generator(preset, 1, side, side)).runner(runner)
     reset_peak()
     before = megabytes("VmRSS")

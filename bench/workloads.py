@@ -46,12 +46,12 @@ class Work:
     """Within a family, time is about proportional to this."""
     backward: bool = False
     flops: float = 0
-    """Of the matrix products in the method that fastfill uses."""
+    """The arithmetic of the matrix products in the method that fastfill uses."""
     memory: float = 0
 
 
 class Problem:
-    """A `Work`'s module and inputs, which all its runners share."""
+    """Holds a `Work`'s module and inputs, which all its runners share."""
 
     def __init__(self, work: Work) -> None:
         torch.manual_seed(0)
@@ -70,9 +70,9 @@ class Problem:
         if name == "fastfill" and isinstance(module, Unguided):
             return peers.on("fused", TorchRuntime(module.generator, "cpu"), *inputs[:2], None, *inputs[2:])
         if name != "fastfill":
-            layout = torch.contiguous_format if name == "eager NCHW" else torch.channels_last
-            module = copy.deepcopy(module).to(memory_format=layout)
-            inputs = [x.contiguous(memory_format=layout) if x.ndim == 4 else x for x in inputs]
+            memory_format = torch.contiguous_format if name == "eager NCHW" else torch.channels_last
+            module = copy.deepcopy(module).to(memory_format=memory_format)
+            inputs = [x.contiguous(memory_format=memory_format) if x.ndim == 4 else x for x in inputs]
         function = peers.compiled(module) if name == COMPILE else module
         if self.work.backward:
             function = with_gradients(function, list(module.parameters()))
@@ -80,7 +80,7 @@ class Problem:
 
 
 def with_gradients(forward: Callable[..., Tensor], weights: list[Tensor]) -> Callable[..., Tensor]:
-    """The output is its own gradient. Returns the first input's."""
+    """Add a backward pass, with the output as its own gradient. The step returns the first input's gradient."""
 
     def step(*inputs: Tensor) -> Tensor:
         for weight in weights:  # as after an optimiser's step, the weights must be packed again
@@ -103,8 +103,12 @@ class Op(nn.Module):
         return self.function(*inputs, **dict(self.named_parameters()))
 
 
-def image(shape: tuple[int, ...], layout: str = "NHWC") -> Tensor:
-    return torch.randn(shape).contiguous(memory_format=torch.channels_last) if layout == "NHWC" else torch.randn(shape)
+def image(shape: tuple[int, ...], memory_format: str = "NHWC") -> Tensor:
+    return (
+        torch.randn(shape).contiguous(memory_format=torch.channels_last)
+        if memory_format == "NHWC"
+        else torch.randn(shape)
+    )
 
 
 def convolution(shape: tuple[int, ...], k: int = 3, up: int = 1, down: int = 1, backward: bool = False) -> Work:
@@ -130,19 +134,19 @@ def memory_bound(
     shape: tuple[int, ...],
     *,
     inputs: int = 1,
-    layout: str = "NHWC",
+    memory_format: str = "NHWC",
     runners: tuple[str, ...] = EVERY,
     backward: bool = False,
 ) -> Work:
     def make() -> tuple[nn.Module, tuple[Tensor, ...]]:
-        return Op(function), tuple(image(shape, layout) for _ in range(inputs))
+        return Op(function), tuple(image(shape, memory_format) for _ in range(inputs))
 
-    name = f"{family} {'x'.join(map(str, shape))}" + " NCHW" * (layout == "NCHW")
+    name = f"{family} {'x'.join(map(str, shape))}" + " NCHW" * (memory_format == "NCHW")
     return Work(name, make, runners, family, torch.Size(shape).numel(), backward)
 
 
 def operators(shrink: int = 1) -> list[Work]:
-    """One shape of each op, and then the other shapes. Sides are divided by `shrink`."""
+    """List one shape of each op, and then the other shapes. Sides are divided by `shrink`."""
 
     def sized(*shape: int) -> tuple[int, ...]:
         return *shape[:-2], shape[-2] // shrink, shape[-1] // shrink
@@ -150,13 +154,13 @@ def operators(shrink: int = 1) -> list[Work]:
     def resampling(kind: str) -> Iterator[Work]:
         up, down, padding = RESAMPLING[kind]
         function = partial(ops.upfirdn2d, f=torch.tensor([1, 3, 3, 1]) / 8, up=up, down=down, padding=padding)
-        for shape, layout in itertools.product([(1, 64, 256, 256), (4, 40, 131, 97)], ["NHWC", "NCHW"]):
-            yield memory_bound(f"upfirdn2d {kind}", function, sized(*shape), layout=layout)
+        for shape, memory_format in itertools.product([(1, 64, 256, 256), (4, 40, 131, 97)], ["NHWC", "NCHW"]):
+            yield memory_bound(f"upfirdn2d {kind}", function, sized(*shape), memory_format=memory_format)
 
     def crop(shape: tuple[int, ...], side: int) -> Work:
         boxes = torch.tensor([[0.1, 0.2, 0.4, 0.9], [0.0, 0.0, 1.0, 1.0]]).repeat(shape[0] // 2, 1) * shape[2]
         function = partial(ops.crop_resize, boxes=boxes, size=side // shrink)
-        return memory_bound("crop with backward", function, shape, layout="NCHW", runners=PYTORCH, backward=True)
+        return memory_bound("crop with backward", function, shape, memory_format="NCHW", runners=PYTORCH, backward=True)
 
     plane, bias = sized(1, 64, 256, 256), torch.linspace(-1, 1, 64)
     families = [
@@ -190,7 +194,7 @@ _network = lru_cache(None)(Unguided)
 
 
 def generator(preset: str, batch: int, height: int, width: int, central: bool = False) -> Work:
-    """Unless `central`, the hole reaches all four sides, so that fastfill can leave out no work far from it."""
+    """Describe a forward pass. Unless `central`, the hole reaches all four sides, so fastfill can skip no work."""
 
     def make() -> tuple[nn.Module, tuple[Tensor, ...]]:
         hole = torch.zeros(batch, 1, height, width)
@@ -208,7 +212,7 @@ def generator(preset: str, batch: int, height: int, width: int, central: bool = 
 
 
 def generators(shrink: int = 1) -> list[Work]:
-    """Each preset at 512x512 and batch 1, then the rest of `compact`, then the others from the smallest."""
+    """List each preset at 512x512 and batch 1, then the rest of `compact`, then the others from the smallest."""
     cells = sorted(
         itertools.product(BYTES_PER_PIXEL, (1, 8), SIZES),
         key=lambda cell: (cell[1:] != (1, SIZES[0]), cell[0] != "compact", cell[1] * cell[2][0] * cell[2][1]),

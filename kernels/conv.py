@@ -5,17 +5,15 @@ as one axis, so that no channel count wastes part of a step. A transposed convol
 each writing one phase of the output with only the taps that reach it.
 """
 
-from collections.abc import Sequence
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastfill.kernels import layout, tiles
+from fastfill.kernels import memory_format, tiles
+from fastfill.kernels.arguments import Epilogue, Geometry
 from fastfill.kernels.common import at, kernel, operand
-from fastfill.kernels.layout import VECTOR
+from fastfill.kernels.memory_format import VECTOR
 
 
 # fmt: off
@@ -93,23 +91,19 @@ def convolve(
     x: Tensor,
     weight: Tensor,
     styles: Tensor | None,
-    transposed: bool,
-    stride: int,
-    dilation: int,
-    padding: int,
-    size: Sequence[int],
+    geometry: Geometry,
     weight_gain: float,
-    *tail: Any,
+    epilogue: Epilogue,
 ) -> Tensor:
-    """The `convolve` primitive, with a scale per channel. If transposed, it has a stride or a dilation but not both."""
-    modulation = "none" if styles is None else "spatial" if layout.is_map(styles) else "channel"
-    x = layout.aligned(x, x.dtype)
-    styles = layout.aligned(styles, x.dtype if modulation == "spatial" else torch.float32)
-    weight = layout.packed(weight.transpose(0, 1) if transposed else weight, weight_gain, x.dtype, VECTOR)
-    scale, noise, bias = (layout.pixels(t, torch.float32) for t in tail[:3])
-    add, skip = (layout.pixels(t, x.dtype) for t in tail[3:5])
-    out = layout.empty((x.shape[0], weight.shape[0], *size), x)
-    unit, floats = layout.unit(out, add, skip), x.new_empty(0, dtype=torch.float32)
+    """Run the `convolve` primitive, with a scale per channel. If transposed, it may not both stride and dilate."""
+    size, stride, dilation, padding, transposed = geometry
+    modulation = "none" if styles is None else "spatial" if memory_format.is_map(styles) else "channel"
+    x = memory_format.aligned(x, x.dtype)
+    styles = memory_format.aligned(styles, x.dtype if modulation == "spatial" else torch.float32)
+    weight = memory_format.packed(weight.transpose(0, 1) if transposed else weight, weight_gain, x.dtype, VECTOR)
+    scale, noise, bias, add, skip, act = memory_format.epilogue(epilogue, x.dtype)
+    out = memory_format.empty((x.shape[0], weight.shape[0], *size), x)
+    unit, floats = memory_format.unit(out, add, skip), x.new_empty(0, dtype=torch.float32)
     tile = tile.within_registers(x.dtype, unit == VECTOR)
 
     phases, *walk = (stride, 1, -dilation, padding) if transposed else (1, stride, dilation, -padding)
@@ -118,7 +112,7 @@ def convolve(
     _convolve[(programs,)](
         *operand(x, x, VECTOR), *operand(styles, x, VECTOR), weight, *operand(out, x, unit),
         *operand(scale, floats)[:2], *operand(bias, floats)[:2], *operand(noise, floats),
-        *operand(add, x, unit), *operand(skip, x, unit), *tail[5:],
+        *operand(add, x, unit), *operand(skip, x, unit), *act,
         *x.shape[2:], x.shape[1] // VECTOR, *size, out.shape[1] // unit, weight.shape[2], phases, *walk, row_tiles,
         modulation, VECTOR, unit, tiles.precision(x.dtype),
         tile.rows, tile.columns, tiles.depth(x.dtype) // (2 if modulation == "spatial" else 1),

@@ -5,13 +5,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastfill.kernels import layout, tiles
+from fastfill.kernels import memory_format, tiles
+from fastfill.kernels.arguments import Activation
 from fastfill.kernels.common import at, kernel, operand
 
 
 @triton.jit
-def _share(pixels, channels, parts, span, COLUMNS: tl.constexpr):
-    """This program's image, part, block of channels, channels, and range of pixels."""
+def _shard(pixels, channels, parts, span, COLUMNS: tl.constexpr):
+    """Return this program's image, part, block of channels, channels, and range of pixels."""
     blocks = tl.cdiv(channels, COLUMNS)
     block, part = tl.program_id(0) % blocks, tl.program_id(0) // blocks
     first = part % parts * span
@@ -29,7 +30,7 @@ def _epilogue_grad(
 ):
     # fmt: on
     channels = units * UNIT
-    image, part, block, column, first, last = _share(pixels, channels, parts, span, COLUMNS)
+    image, part, block, column, first, last = _shard(pixels, channels, parts, span, COLUMNS)
     over_pixels, weighted = tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
     for start in range(first, last, ROWS):
         pixel = (start + tl.arange(0, ROWS))[:, None]
@@ -61,7 +62,7 @@ def _pixel_dot(
 ):
     # fmt: on
     channels = units * UNIT
-    image, part, _, column, first, last = _share(pixels, channels, parts, span, COLUMNS)
+    image, part, _, column, first, last = _shard(pixels, channels, parts, span, COLUMNS)
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     for start in range(first, last, ROWS):
         pixel = (start + tl.arange(0, ROWS))[:, None]
@@ -88,7 +89,7 @@ def _demodulation(WEIGHT, POWER, OUT, weight_gain, images, channels, taps, ROWS:
 
 
 class _Split:
-    """How programs share out a tensor: each takes `span` pixels of one image, for one block of channels."""
+    """Divides a tensor among programs: each takes `span` pixels of one image, for one block of channels."""
 
     def __init__(self, x: Tensor, unit: int) -> None:
         n, channels, height, width = x.shape
@@ -103,13 +104,14 @@ class _Split:
 
 
 def epilogue_grad(
-    dy: Tensor, y: Tensor, noise: Tensor | None, add: Tensor | None, slope: float, gain: float, clamp: float, sums: bool
+    dy: Tensor, y: Tensor, noise: Tensor | None, add: Tensor | None, act: Activation, sums: bool
 ) -> tuple[Tensor, ...]:
-    n, c, h, w = dy.shape
+    (n, c, h, w), (slope, gain, clamp) = dy.shape, act
     clamp = torch.tensor(clamp, dtype=y.dtype, device="cpu").item()  # a clamped output was rounded when it was stored
-    g = layout.empty(dy.shape, dy)
-    dy, y, add = layout.pixels(dy, dy.dtype), layout.pixels(y, y.dtype), layout.pixels(add, y.dtype)
-    noise, unit = layout.pixels(noise, torch.float32), layout.unit(dy, y, g, add)
+    g = memory_format.empty(dy.shape, dy)
+    dy = memory_format.pixels(dy, dy.dtype)
+    y, add = memory_format.pixels(y, y.dtype), memory_format.pixels(add, y.dtype)
+    noise, unit = memory_format.pixels(noise, torch.float32), memory_format.unit(dy, y, g, add)
     split = _Split(dy, unit)
     shapes = [(n, split.parts, c, 1, 1), (n, split.parts, c, 1, 1), (n, split.blocks, 1, h, w)]
     partial = [dy.new_empty(shape if sums else 0, dtype=torch.float32) for shape in shapes]
@@ -121,8 +123,8 @@ def epilogue_grad(
 
 
 def pixel_dot(a: Tensor, b: Tensor) -> Tensor:
-    a, b = layout.pixels(a, a.dtype), layout.pixels(b, b.dtype)
-    unit = layout.unit(a, b)
+    a, b = memory_format.pixels(a, a.dtype), memory_format.pixels(b, b.dtype)
+    unit = memory_format.unit(a, b)
     split = _Split(a, unit)
     partial = a.new_empty(a.shape[0], split.parts, a.shape[1], 1, 1, dtype=torch.float32)
     _pixel_dot[split.grid](*operand(a, a, unit), *operand(b, b, unit), partial, *split.sizes, **split.constants)
@@ -131,7 +133,7 @@ def pixel_dot(a: Tensor, b: Tensor) -> Tensor:
 
 def demodulation(weight: Tensor, power: Tensor, weight_gain: float) -> Tensor:
     (filters, channels, k, _), images, rows = weight.shape, len(power), 4
-    out = layout.empty((images, filters, 1, 1), power, torch.float32)
+    out = memory_format.empty((images, filters, 1, 1), power, torch.float32)
     _demodulation[(filters * triton.cdiv(images, rows),)](
         weight.contiguous(), power.float().contiguous(), out, weight_gain, images, channels, k * k, rows, 1024,
         enable_fp_fusion=True,

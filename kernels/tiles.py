@@ -18,7 +18,7 @@ class Tile(NamedTuple):
         return f"Triton {self.rows}x{self.columns}"
 
     def within_registers(self, dtype: torch.dtype, aligned: bool) -> "Tile":
-        """A convolution's tile, narrowed where fp32 operands or an address for each output would make it spill."""
+        """Narrow a convolution's tile where fp32 operands or an address for each output would make it spill."""
         if precision(dtype) == "tf32x3":
             return self._replace(columns=32, warps=self.rows // 16)
         return self if aligned and dtype.itemsize == 2 else self._replace(columns=min(self.columns, 64))
@@ -34,7 +34,7 @@ PROGRAMS = 256
 
 
 def shortlist(tiles: tuple[Tile, ...], rows: int, columns: int, repeats: int) -> list[Tile]:
-    """The two tiles that look best for `repeats` products of rows x columns. Each one tried costs a compilation."""
+    """Return the two tiles that look best for `repeats` products of rows x columns. Each costs a compilation."""
 
     def cost(tile: Tile) -> int:
         programs = repeats * -(-rows // tile.rows) * -(-columns // tile.columns)
@@ -44,11 +44,11 @@ def shortlist(tiles: tuple[Tile, ...], rows: int, columns: int, repeats: int) ->
 
 
 def depth(dtype: torch.dtype) -> int:
-    """Terms of the sum that one step takes: a 128-byte line."""
+    """Return how many terms of the sum one step takes: a 128-byte line."""
     return 128 // dtype.itemsize
 
 
 def precision(dtype: torch.dtype) -> str:
-    """How tensor cores multiply fp32: as TF32 where PyTorch lets cuDNN do so, and otherwise as three such products."""
+    """Return how tensor cores multiply fp32: as TF32 where PyTorch lets cuDNN, or else as three such products."""
     allowed = torch.backends.cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
     return "tf32x3" if dtype == torch.float32 and not allowed else "tf32"

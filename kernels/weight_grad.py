@@ -9,9 +9,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastfill.kernels import layout, tiles
+from fastfill.kernels import memory_format, tiles
+from fastfill.kernels.arguments import Geometry
 from fastfill.kernels.common import at, kernel, operand
-from fastfill.kernels.layout import VECTOR
+from fastfill.kernels.memory_format import VECTOR
 
 
 # fmt: off
@@ -55,7 +56,7 @@ def _weight_grad(
 
 
 def by_image(x: Tensor, g: Tensor, k: int) -> bool:
-    """Whether each image gets sums of its own, which a scale per channel can then multiply.
+    """Return whether each image gets sums of its own, which a scale per channel can then multiply.
 
     It does unless those sums would be more to write than the images are to read.
     """
@@ -69,16 +70,14 @@ def weight_grad(
     x_scale: Tensor | None,
     g_scale: Tensor | None,
     k: int,
-    stride: int,
-    dilation: int,
-    padding: int,
-    weight_gain: float,
+    geometry: Geometry,
+    gain: float,
 ) -> Tensor:
-    """The `weight_grad` primitive. Scales are per channel, and only where `by_image`."""
+    """Run the `weight_grad` primitive. Scales are per channel, and only where `by_image`."""
     n, channels, filters = x.shape[0], x.shape[1], g.shape[1]
     group = 1 if by_image(x, g, k) else n
-    x, g = layout.aligned(x, x.dtype), layout.aligned(g, x.dtype)
-    x_scale, g_scale = layout.aligned(x_scale, torch.float32), layout.aligned(g_scale, torch.float32)
+    x, g = memory_format.aligned(x, x.dtype), memory_format.aligned(g, x.dtype)
+    x_scale, g_scale = memory_format.aligned(x_scale, torch.float32), memory_format.aligned(g_scale, torch.float32)
 
     depth = tiles.depth(x.dtype)
     per_part = triton.cdiv(g.shape[1], tile.rows) * triton.cdiv(k * k * x.shape[1], tile.columns)
@@ -88,9 +87,9 @@ def weight_grad(
     sums = x.new_empty(n // group * parts, g.shape[1], k, k, x.shape[1], dtype=torch.float32)
     _weight_grad[(len(sums) * per_part,)](
         *operand(x, x, VECTOR), *operand(g, g, VECTOR),
-        *operand(x_scale, sums, VECTOR)[:2], *operand(g_scale, sums, VECTOR)[:2], sums, weight_gain,
+        *operand(x_scale, sums, VECTOR)[:2], *operand(g_scale, sums, VECTOR)[:2], sums, gain,
         *x.shape[2:], x.shape[1] // VECTOR, *g.shape[2:], g.shape[1] // VECTOR,
-        k, stride, dilation, padding, group, parts, part_steps,
+        k, geometry.stride, geometry.dilation, geometry.padding, group, parts, part_steps,
         VECTOR, tiles.precision(x.dtype), tile.rows, tile.columns, depth,
         num_warps=tile.warps, num_stages=tile.stages, enable_fp_fusion=True,
     )  # fmt: skip

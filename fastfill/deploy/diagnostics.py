@@ -9,7 +9,7 @@ import torch
 from fastfill import __version__
 from fastfill.errors import InputError, extras, pip_line, require
 from fastfill.models.file import load_model
-from fastfill.ops.backend import status
+from fastfill.ops.status import status
 from fastfill.runtime.tensorrt.library import find_tensorrt
 
 HIDDEN_EXTRAS = ("dev", "bench")  # for work on fastfill itself

@@ -6,77 +6,86 @@ import torch
 from torch import Tensor, nn
 
 from fastfill import ops
-from fastfill.io.boxes import Box
 from fastfill.models.layers import Conv, Linear, ModulatedConv
+from fastfill.models.regions import Region
 from fastfill.ops import LINEAR, LRELU
 from fastfill.ops.checks import autocast, no_autocast
-from fastfill.ops.composed import convolve_centred, convolve_pair
+from fastfill.ops.conv_centred import convolve_centred
+from fastfill.ops.conv_pair import convolve_pair
 
-HALF = math.sqrt(0.5)
-
-
-def cut(x: Tensor, box: Box | None) -> Tensor:
-    return x if box is None else x[:, :, box.y0 : box.y1, box.x0 : box.x1]
+SQRT_HALF = math.sqrt(0.5)
+"""The gain that keeps a sum of two branches at unit variance."""
 
 
 class FourierConv(nn.Module):
-    """Fast Fourier convolution: the last `spectral` channels see the whole image through its spectrum."""
+    """Computes a fast Fourier convolution, whose last `spectral` channels see the whole image through its spectrum.
+
+    cat[x_local, x_global] = x
+    y = lrelu(cat[local(x), local_to_global(x_local) + expand(t + irfft(mix(rfft(t))))]), where t = reduce(x_global)
+    """
 
     def __init__(self, width: int, spectral: int) -> None:
         super().__init__()
         self.split, half = width - spectral, spectral // 2
         self.local = Conv(width, self.split, 3)
-        self.local_to_global = Conv(self.split, spectral, 3, gain=HALF)
+        self.local_to_global = Conv(self.split, spectral, 3, gain=SQRT_HALF)
         self.reduce = Conv(spectral, half, 1)
         self.mix = Conv(2 * half, 2 * half, 1)
-        self.expand = Conv(half, spectral, 1, act=LINEAR, bias=False, gain=HALF * HALF)
+        self.expand = Conv(half, spectral, 1, act=LINEAR, bias=False, gain=SQRT_HALF * SQRT_HALF)
 
     def forward(self, x: Tensor) -> Tensor:
         x = autocast(x)
-        near, far = x.split([self.split, x.shape[1] - self.split], 1)
-        a, b = self.local, self.local_to_global
-        return convolve_pair(
-            x, a.weight, a.gain, a.bias, None, near, b.weight, b.gain, b.bias, self._spectral(far), *LRELU
-        )
+        x_local, x_global = x.split([self.split, x.shape[1] - self.split], 1)
+        spectral = self._spectral(x_global)
+        return convolve_pair(x, self.local.weights, x_local, self.local_to_global.weights, spectral, LRELU)
 
     def _spectral(self, x: Tensor) -> Tensor:
         t = self.reduce(x)
         # The constant term grows with the image's side, so the spectrum stays in the weights' precision.
         with no_autocast(x):
             spectrum = ops.rfft2(t.to(self.mix.weight.dtype))
-            u = ops.irfft2(self.mix(spectrum, skip=spectrum), t.shape[3])  # the skip adds t, without a pass of its own
+            u = ops.irfft2(self.mix(spectrum, skip=spectrum), t.shape[3])  # the skip adds t with no extra kernel
         return self.expand(u.to(t.dtype))
 
 
 class AffineParameters(nn.Module):
-    """The affine parameter network: a map of styles A and a map of biases B from the global stream."""
+    """Computes the maps of styles A and of biases B from the global stream x: CM-GAN's affine parameter network.
+
+    t = lrelu(wide(first(x)) + narrow(first(x)))
+    A = to_styles(t) + style(g)
+    B = to_biases(t)
+    """
 
     def __init__(self, width: int, code: int) -> None:
         super().__init__()
         self.first = Conv(width, width, 1)
-        self.wide = Conv(width, width, 3, gain=HALF)
-        self.narrow = Conv(width, width, 1, bias=False, gain=HALF)
+        self.wide = Conv(width, width, 3, gain=SQRT_HALF)
+        self.narrow = Conv(width, width, 1, bias=False, gain=SQRT_HALF)
         self.style = Linear(code, width, bias_init=1)
         self.to_styles = Conv(width, width, 1, act=LINEAR, bias=False)
         self.to_biases = Conv(width, width, 1, act=LINEAR)
         nn.init.zeros_(self.to_styles.weight)
         nn.init.zeros_(self.to_biases.weight)
 
-    def hidden(self, x: Tensor) -> Tensor:
-        wide, narrow = self.wide, self.narrow
-        return convolve_centred(self.first(x), wide.weight, wide.gain, narrow.weight, narrow.gain, wide.bias, *LRELU)
-
-    def forward(self, t: Tensor, g: Tensor, box: Box | None) -> tuple[Tensor, Tensor]:
-        """From `hidden`'s result, A and the part of B in `box`."""
-        biases = self.to_biases(cut(t, box))
+    def forward(self, x: Tensor, g: Tensor, region: Region) -> tuple[Tensor, Tensor]:
+        """Return all of A, and B within `region`."""
+        t = convolve_centred(self.first(x), self.wide.weights, self.narrow.weight, self.narrow.gain, LRELU)
+        biases = self.to_biases(region.crop(t))
         return ops.conv2d(t, self.to_styles.weight, weight_gain=self.to_styles.gain, bias=self.style(g)), biases
 
 
 class CascadedBlock(nn.Module):
-    """One scale of the decoder: the global block, whose features then modulate the spatial block."""
+    """Computes one scale of the decoder, in which the global stream x modulates the spatial stream y.
 
-    RIM = 3
-    """Two pixels for the spatial block's upsampling, and one for its 3x3 convolution."""
+    upsample:  x = global_up(x, g) + skip
+               y = spatial_up(y, g, noise) + skip
+    forward:   A, B = affine(x, g)
+               y = lrelu(d * spatial_conv(A * y) + noise + B)
+               x = global_conv(x, g)
+
+    These are two calls so that the skip and the coarser streams can be freed between them. x and the skip are whole,
+    and y, the noise and the RGB cover the `region`.
+    """
 
     def __init__(self, cin: int, width: int, code: int, colours: int, *, last: bool) -> None:
         super().__init__()
@@ -88,25 +97,21 @@ class CascadedBlock(nn.Module):
         self.noise_strength = nn.Parameter(torch.zeros(2, 1, 1))
         self.to_rgb = ModulatedConv(width, colours, 1, code, act=LINEAR)
 
-    def forward(self, streams: list[Tensor], skips: list[Tensor], g: Tensor, noise: Tensor, box: Box | None) -> Tensor:
-        """Advance `streams` (global, spatial) by one scale, using up the last of `skips`; return this scale's RGB.
+    def scaled_noise(self, noise: Tensor, size: torch.Size, region: Region) -> list[Tensor]:
+        """Return the noise of `upsample` and of `forward` at a scale of `size`, from the image's [N, 2, H, W]."""
+        return (region.crop(noise[:, :, : size[0], : size[1]]) * self.noise_strength).split(1, 1)
 
-        With a `box`, the spatial stream and the RGB cover only that, and are wrong within `RIM` of where it cuts the
-        frame. The global stream is always whole, because demodulation sums over all of A.
+    def upsample(
+        self, x: Tensor, y: Tensor, skip: Tensor, g: Tensor, noise: Tensor, region: Region
+    ) -> tuple[Tensor, Tensor]:
+        """Bring x and y [N, cin, h, w] to the shape of the encoder's `skip` [N, width, 2h, 2w]."""
+        y = self.spatial_up(region.crop_coarser(y), g, noise=noise, skip=region.crop(skip))
+        return self.global_up(x, g, skip=skip), y
 
-        Tensors come in lists that are emptied, and names are reused, so that each is freed after its last use.
-        """
-        height, width = skips[-1].shape[2:]
-        first, second = (cut(noise[:, :, :height, :width], box) * self.noise_strength).split(1, 1)
-        y = self.spatial_up(streams.pop(), g, noise=first, skip=cut(skips[-1], box))
-        x = self.global_up(streams.pop(), g, skip=skips.pop())
-        if self.global_conv is not None:
-            streams.append(self.global_conv(x, g))
-        x = self.affine.hidden(x)
-        x, biases = self.affine(x, g, box)
-        conv = self.spatial_conv
-        y = ops.conv2d(
-            y, conv.weight, weight_gain=conv.gain, styles=cut(x, box), demodulate=x, noise=second, add=biases, act=LRELU
-        )
-        streams.append(y)
-        return self.to_rgb(y, g)
+    def forward(self, x: Tensor, y: Tensor, g: Tensor, noise: Tensor, region: Region) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the next scale's x and y, and this scale's RGB."""
+        next_x = x if self.global_conv is None else self.global_conv(x, g)
+        a, b = self.affine(x, g, region)
+        weight, gain = self.spatial_conv.weight, self.spatial_conv.gain
+        y = ops.conv2d(y, weight, weight_gain=gain, styles=region.crop(a), demodulate=a, noise=noise, add=b, act=LRELU)
+        return next_x, y, self.to_rgb(y, g)

@@ -13,11 +13,11 @@ from fastfill.ops.checks import no_autocast
 from fastfill.ops.epilogue import sum_dtype
 
 DILATIONS = (2, 4, 8, 16)
-SHARPNESS = 10  # multiplies the attention's scores
+SHARPNESS = 10  # multiplies the attention's scores: higher copies one patch, and lower blends several
 
 
 class PlainConv(nn.Module):
-    """Starts as an orthogonal map at the centre tap (arXiv 1806.05393), so that a signal survives 34 layers."""
+    """Convolves. It starts as an orthogonal centre tap (arXiv 1806.05393), so that a signal survives 34 layers."""
 
     def __init__(self, cin: int, cout: int, k: int = 3, stride: int = 1, dilation: int = 1, gain: float = 1) -> None:
         super().__init__()
@@ -32,7 +32,7 @@ class PlainConv(nn.Module):
 
 
 class GatedConv(PlainConv):
-    """elu(a) * sigmoid(b), or with relu, where one convolution makes both a and b."""
+    """Computes elu(a) * sigmoid(b), or with relu, where one convolution makes both a and b."""
 
     def __init__(self, cin: int, cout: int, k: int = 3, stride: int = 1, dilation: int = 1, elu: bool = True) -> None:
         super().__init__(cin, 2 * cout, k, stride, dilation, gain=2)  # a gate starts half open
@@ -43,7 +43,7 @@ class GatedConv(PlainConv):
 
 
 def _encoder(cin: int, c: int, halved: int, quartered: int, last_elu: bool = True) -> nn.Sequential:
-    """To 4c channels at a quarter of the size. The strided layers have `halved` and `quartered` channels."""
+    """Build the layers to 4c channels at a quarter of the size. The strided ones have `halved` and `quartered`."""
     return nn.Sequential(
         GatedConv(cin, c, 5),
         GatedConv(c, halved, stride=2),
@@ -74,6 +74,8 @@ def _decoder(cin: int, c: int) -> nn.Sequential:
 
 
 class GatedGenerator(nn.Module):
+    """Fills holes with a coarse network, and refines that with a dilated branch and an attention branch."""
+
     def __init__(self, config: GatedConfig) -> None:
         super().__init__()
         self.config, c = config, config.width
@@ -84,7 +86,7 @@ class GatedGenerator(nn.Module):
         self.merge = _decoder(8 * c, c)
 
     def sample(self, n: int, height: int, width: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
-        """Stand-ins for `Generator.sample`'s latent and noise."""
+        """Return zeros in the shapes of `Generator.sample`'s latent and noise."""
         zero = torch.zeros((), device=generator.device)
         return zero.expand(n, self.config.latent), zero.expand(n, 2, height, width)
 
@@ -97,14 +99,14 @@ class GatedGenerator(nn.Module):
         noise: Tensor,
         on_stages: Callable[[Sequence[Tensor]], object] | None = None,
     ) -> Tensor:
-        """As `Generator.forward`, but the guide, latent and noise are ignored. `on_stages` is handed the `stages`."""
+        """Fill as `Generator.forward` does, ignoring guide, latent and noise. A callback `on_stages` gets `stages`."""
         stages = self.stages(image, hole)
         if on_stages:
             on_stages(stages)
         return torch.lerp(image * (1 - hole), stages[1], hole)
 
     def stages(self, image: Tensor, hole: Tensor) -> tuple[Tensor, Tensor]:
-        """The coarse and the refined picture of the whole frame, before compositing."""
+        """Return the coarse and the refined image, each [N, 3, H, W], before compositing."""
         height, width = image.shape[2:]
         known = image * (1 - hole)
         margin = [0, -width % self.config.multiple, 0, -height % self.config.multiple]
@@ -140,7 +142,7 @@ def contextual_attention(x: Tensor, hole: Tensor) -> Tensor:
 
 
 def _patches(x: Tensor, k: int) -> Tensor:
-    """[N, k * k * C, positions]: every k x k patch, tap by tap."""
+    """Return [N, k * k * C, positions]: every k x k patch, tap by tap."""
     h, w = x.shape[2] - k + 1, x.shape[3] - k + 1
     return torch.cat([x[:, :, i : i + h, j : j + w] for i in range(k) for j in range(k)], 1).flatten(2)
 
@@ -152,5 +154,5 @@ def _propagated(scores: Tensor) -> Tensor:
 
 
 def _transposed(scores: Tensor, h: int, w: int) -> Tensor:
-    """The same scores with both h x w grids listed column by column."""
+    """Return the same scores with both h x w grids listed column by column."""
     return scores.reshape(-1, h, w, h, w).permute(0, 2, 1, 4, 3).reshape(scores.shape)

@@ -8,34 +8,37 @@ from torch import Tensor, nn
 
 from fastfill import ops
 from fastfill.io.categories import NAMES
+from fastfill.kernels.arguments import Weights
 from fastfill.ops import LINEAR, LRELU, Activation
 from fastfill.ops.checks import no_autocast
-from fastfill.ops.composed import linear
+from fastfill.ops.linear import linear
 
 
 def _normal(*shape: int, std: float = 1) -> nn.Parameter:
-    """A model that is being loaded is built on the meta device, where drawing would import PyTorch's compiler."""
+    """Draw a weight, except on the meta device, where models are loaded and drawing would import the compiler."""
     weight = torch.empty(shape)
     return nn.Parameter(weight if weight.is_meta else weight.normal_(0, std))
 
 
 class Linear(nn.Module):
-    """`rate` multiplies the layer's learning rate."""
+    """Computes act(x @ weight.T + bias) for x [N, cin]. `lr_multiplier` scales the layer's learning rate."""
 
-    def __init__(self, cin: int, cout: int, *, act: Activation = LINEAR, bias_init: float = 0, rate: float = 1) -> None:
+    def __init__(
+        self, cin: int, cout: int, *, act: Activation = LINEAR, bias_init: float = 0, lr_multiplier: float = 1
+    ) -> None:
         super().__init__()
-        self.weight = _normal(cout, cin, std=1 / rate)
-        self.bias = nn.Parameter(torch.full((cout,), bias_init / rate))
-        self.act, self.rate, self.gain = act, rate, rate / math.sqrt(cin)
+        self.weight = _normal(cout, cin, std=1 / lr_multiplier)
+        self.bias = nn.Parameter(torch.full((cout,), bias_init / lr_multiplier))
+        self.act, self.lr_multiplier, self.gain = act, lr_multiplier, lr_multiplier / math.sqrt(cin)
 
     def forward(self, x: Tensor) -> Tensor:
         # Codes and styles keep the weights' precision under autocast.
         with no_autocast(x):
-            return linear(x.to(self.weight.dtype), self.weight, self.gain, self.bias, self.rate, *self.act)
+            return linear(x.to(self.weight.dtype), self.weight, self.gain, self.bias, self.lr_multiplier, self.act)
 
 
 class Conv(nn.Module):
-    """skip + act(gain * conv(x) + bias + add), at the same size or, with `down=2`, half of it."""
+    """Computes skip + act(gain * conv(x) + bias + add), at the same size or, with `down=2`, half of it."""
 
     def __init__(
         self, cin: int, cout: int, k: int, *, down: int = 1, act: Activation = LRELU, bias: bool = True, gain: float = 1
@@ -45,6 +48,13 @@ class Conv(nn.Module):
         self.bias = nn.Parameter(torch.zeros(cout)) if bias else None
         self.act, self.down, self.gain = act, down, gain / math.sqrt(cin * k * k)
 
+    @property
+    def weights(self) -> Weights:
+        """Return the parameters of a layer with a bias, for an op that runs it together with another."""
+        bias = self.bias
+        assert bias is not None
+        return Weights(self.weight, self.gain, bias)
+
     def forward(self, x: Tensor, add: Tensor | None = None, skip: Tensor | None = None) -> Tensor:
         return ops.conv2d(
             x, self.weight, down=self.down, weight_gain=self.gain, bias=self.bias, add=add, act=self.act, skip=skip
@@ -52,7 +62,10 @@ class Conv(nn.Module):
 
 
 class ModulatedConv(nn.Module):
-    """StyleGAN2's layer, with its own map from the code g to styles. Without an activation it is not demodulated."""
+    """Computes StyleGAN2's layer, skip + act(d * conv(style(g) * x) + noise + bias), from the code g [N, code].
+
+    Without an activation it is not demodulated: d is 1.
+    """
 
     def __init__(self, cin: int, cout: int, k: int, code: int, *, up: int = 1, act: Activation = LRELU) -> None:
         super().__init__()
@@ -77,7 +90,7 @@ class ModulatedConv(nn.Module):
 
 
 class GuideEmbedding(nn.Module):
-    """A guide, uint8 [N, 3, H, W], as `width` channels for its class and one for each plane of lines.
+    """Embeds a guide, uint8 [N, 3, H, W], as `width` channels for its class and one for each kind of line.
 
     With `patch=2` the result is half the size, and keeps each pixel's lines as channels. Whatever is not given
     becomes zeros.
@@ -97,4 +110,5 @@ class GuideEmbedding(nn.Module):
 
 
 def unit_rms(x: Tensor) -> Tensor:
+    """Scale each row of x [N, C] to a root mean square of 1."""
     return x * (x.square().mean(1, keepdim=True) + 1e-8).rsqrt()

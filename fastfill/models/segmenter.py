@@ -18,7 +18,7 @@ from fastfill.io.categories import NAMES
 from fastfill.models.backbones import IMAGENET, Normalise, load_backbone
 from fastfill.models.config import SegmenterConfig
 from fastfill.ops.checks import no_autocast
-from fastfill.ops.frames import push_pull
+from fastfill.ops.prefill import push_pull
 
 FINE = 4
 TAPS = 4  # the backbone is read after each quarter of its layers

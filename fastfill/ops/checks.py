@@ -16,7 +16,7 @@ def check_image(name: str, x: Tensor) -> None:
 
 
 def check_companion(name: str, t: Tensor, x: Tensor) -> None:
-    """`t` is used with `x`: it has the same device, and the same dtype or float32."""
+    """Check that `t` has the device of `x`, and its dtype or float32."""
     if not isinstance(t, Tensor) or t.dtype not in (x.dtype, torch.float32):
         raise TypeError(f"{name} must be a {x.dtype} tensor like the input, got {getattr(t, 'dtype', type(t))}")
     if not (t.is_cpu and x.is_cpu) and t.device != x.device:
@@ -30,7 +30,7 @@ def check_positive(**values: int) -> None:
 
 
 def operand(name: str, t: Tensor | None, x: Tensor, shape: Sequence[int]) -> Tensor | None:
-    """`t` as four dimensions that broadcast to `shape`. [C] and [N, C] hold a value per channel."""
+    """Return `t` as four dimensions that broadcast to `shape`. [C] and [N, C] hold a value per channel."""
     if t is None:
         return None
     check_companion(name, t, x)
@@ -41,8 +41,8 @@ def operand(name: str, t: Tensor | None, x: Tensor, shape: Sequence[int]) -> Ten
     return t if len(given) == 4 else t.reshape(*sides)
 
 
-def noise_plane(noise: Tensor | None, x: Tensor, shape: Sequence[int]) -> Tensor | None:
-    """`noise` as [N or 1, 1, H, W]."""
+def noise_map(noise: Tensor | None, x: Tensor, shape: Sequence[int]) -> Tensor | None:
+    """Return `noise` as [N or 1, 1, H, W]."""
     if noise is None:
         return None
     check_companion("noise", noise, x)
@@ -53,12 +53,12 @@ def noise_plane(noise: Tensor | None, x: Tensor, shape: Sequence[int]) -> Tensor
 
 
 def autocast(x: Tensor) -> Tensor:
-    """`x` in the precision that an enclosing `torch.autocast` asks of a convolution."""
+    """Return `x` in the precision that an enclosing `torch.autocast` asks of a convolution."""
     return x.to(torch.get_autocast_dtype(x.device.type)) if _is_casting(x) and x.dtype != torch.float64 else x
 
 
 def no_autocast(x: Tensor) -> AbstractContextManager[Any]:
-    """Turns autocast off on x's device. If it is off already, this costs far less than `torch.autocast` does."""
+    """Turn autocast off on x's device. If it is off already, this costs far less than `torch.autocast` does."""
     return torch.autocast(x.device.type, enabled=False) if _is_casting(x) else nullcontext()
 
 

@@ -1,14 +1,14 @@
 """Object patches: one box per image, cut out and resized."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fastfill.kernels.arguments import NO_EPILOGUE, Resampling
 from fastfill.ops.checks import check_image, check_positive, no_autocast
-from fastfill.ops.epilogue import NO_EPILOGUE, sum_dtype
+from fastfill.ops.epilogue import sum_dtype
 from fastfill.ops.primitive import contiguous, primitive
 from fastfill.ops.upfirdn import constant, upfirdn
 
@@ -30,7 +30,7 @@ def crop_resize(x: Tensor, boxes: Tensor, size: int = 224) -> Tensor:
 
 
 def crop_nearest(labels: Tensor, boxes: Tensor, size: int = 224) -> Tensor:
-    """The same patches of labels [N, C, H, W], of any dtype, by nearest neighbour."""
+    """Cut the same patches as `crop_resize` out of labels [N, C, H, W], of any dtype, by nearest neighbour."""
     if not isinstance(labels, Tensor) or labels.ndim != 4 or 0 in labels.shape[1:]:
         raise ValueError(f"labels must be a tensor [N, C, H, W], got {getattr(labels, 'shape', type(labels))}")
     return nearest(_clipped(boxes, labels, size).float(), labels, size)
@@ -57,7 +57,7 @@ def _clipped(boxes: Tensor, x: Tensor, size: int) -> Tensor:
 
 
 def _reflect(x: Tensor, dim: int, margin: int) -> Tensor:
-    """Reflection padding, by any margin. Not by `index_select`, whose gradient Inductor gets wrong in `crop`."""
+    """Pad by reflection, by any margin. This avoids `index_select`, whose gradient Inductor gets wrong in `crop`."""
     last = x.shape[dim] - 1
     if not last:
         return torch.cat([x] * (2 * margin + 1), dim)
@@ -67,7 +67,7 @@ def _reflect(x: Tensor, dim: int, margin: int) -> Tensor:
 
 
 def _sample(x: Tensor, dim: int, position: Tensor) -> Tensor:
-    """Linear interpolation along `dim` at position [N, Q]."""
+    """Interpolate linearly along `dim` at position [N, Q]."""
     position = position[:, None, :, None] if dim == 2 else position[:, None, None, :]
     below = position.floor()
     low, high = (x.take_along_dim(below.long() + step, dim) for step in (0, 1))
@@ -82,12 +82,12 @@ def crop(x: Tensor, boxes: Tensor, size: int) -> Tensor:
     steps = (torch.arange(2 * size + 12, dtype=boxes.dtype, device=x.device) - 5) / size
     x0, y0, x1, y1 = boxes.T[:, :, None]
     with no_autocast(x):
-        y = upfirdn.reference(y, f[None], (2, 1), (1, 1), (6, 5, 0, 0), False, 2.0, *NO_EPILOGUE)
-        y = upfirdn.reference(y, f[:, None], (1, 2), (1, 1), (0, 0, 6, 5), False, 2.0, *NO_EPILOGUE)
+        y = upfirdn.reference(y, f[None], Resampling(up=(2, 1), pad=(6, 5, 0, 0), gain=2.0), NO_EPILOGUE)
+        y = upfirdn.reference(y, f[:, None], Resampling(up=(1, 2), pad=(0, 0, 6, 5), gain=2.0), NO_EPILOGUE)
         y = _sample(y, 2, 2 * (y0 + margin) - 1 + steps * (y1 - y0))
         y = _sample(y, 3, 2 * (x0 + margin) - 1 + steps * (x1 - x0))
-        y = upfirdn.reference(y, f[None], (1, 1), (2, 1), (-1, -1, 0, 0), True, 1.0, *NO_EPILOGUE)
-        y = upfirdn.reference(y, f[:, None], (1, 1), (1, 2), (0, 0, -1, -1), True, 1.0, *NO_EPILOGUE)
+        y = upfirdn.reference(y, f[None], Resampling(down=(2, 1), pad=(-1, -1, 0, 0), flip=True), NO_EPILOGUE)
+        y = upfirdn.reference(y, f[:, None], Resampling(down=(1, 2), pad=(0, 0, -1, -1), flip=True), NO_EPILOGUE)
     return y.to(x.dtype)
 
 
@@ -97,13 +97,13 @@ def crop_adjoint(g: Tensor, boxes: Tensor, height: int, width: int) -> Tensor:
     return torch.func.vjp(lambda x: crop.reference(x, boxes, g.shape[2]), zeros)[1](g)[0]
 
 
-def _save(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
-    ctx.size = inputs[0].shape[2:]
-    ctx.save_for_backward(inputs[1])
+def _save(ctx: Any, y: Tensor, x: Tensor, boxes: Tensor, *_: int) -> None:
+    ctx.height, ctx.width = x.shape[2:]
+    ctx.save_for_backward(boxes)
 
 
-crop.differentiate(_save, lambda ctx, dy: (crop_adjoint(dy, *ctx.saved_tensors, *ctx.size), None, None))
-crop_adjoint.differentiate(_save, lambda ctx, dy: (crop(dy, *ctx.saved_tensors, ctx.size[0]), None, None, None))
+crop.differentiate(_save, lambda ctx, dy, _: {"x": crop_adjoint(dy, *ctx.saved_tensors, ctx.height, ctx.width)})
+crop_adjoint.differentiate(_save, lambda ctx, dy, _: {"g": crop(dy, *ctx.saved_tensors, ctx.height)})
 
 # `torch.func` does not run on the fake tensors that `torch.compile` traces with.
 torch.library.register_fake(

@@ -1,6 +1,5 @@
 """The orthonormal real 2-D Fourier transform, with real and imaginary parts as channels."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ from fastfill.ops.primitive import primitive
 
 
 def rfft2(x: Tensor) -> Tensor:
-    """[N, C, H, W] to [N, 2C, H, W // 2 + 1]: C real parts, then C imaginary ones. Computed in at least fp32."""
+    """Transform x [N, C, H, W], in at least fp32, to [N, 2C, H, W // 2 + 1]: the real parts, then the imaginary."""
     if has_torch_function((x,)):  # ONNX export takes the transforms whole, and writes them as matrix products
         return handle_torch_function(rfft2, (x,), x)
     check_image("x", x)
@@ -21,7 +20,7 @@ def rfft2(x: Tensor) -> Tensor:
 
 
 def irfft2(spectrum: Tensor, width: int) -> Tensor:
-    """The inverse of `rfft2` for an image `width` wide."""
+    """Invert `rfft2` for an image `width` wide."""
     if has_torch_function((spectrum,)):
         return handle_torch_function(irfft2, (spectrum,), spectrum, width)
     check_image("spectrum", spectrum)
@@ -57,9 +56,13 @@ def synthesise(spectrum: Tensor, width: int, interior: float) -> Tensor:
     return torch.fft.irfft(z, width, norm="ortho").to(spectrum.dtype)
 
 
-def _save(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
-    ctx.width, ctx.interior = inputs[0].shape[3], inputs[-1]
+def _analyse_save(ctx: Any, spectrum: Tensor, x: Tensor, interior: float) -> None:
+    ctx.width, ctx.interior = x.shape[3], interior
 
 
-analyse.differentiate(_save, lambda ctx, dy: (synthesise(dy, ctx.width, ctx.interior), None))
-synthesise.differentiate(_save, lambda ctx, dy: (analyse(dy, ctx.interior), None, None))
+def _synthesise_save(ctx: Any, x: Tensor, spectrum: Tensor, width: int, interior: float) -> None:
+    ctx.interior = interior
+
+
+analyse.differentiate(_analyse_save, lambda ctx, dy, _: {"x": synthesise(dy, ctx.width, ctx.interior)})
+synthesise.differentiate(_synthesise_save, lambda ctx, dy, _: {"spectrum": analyse(dy, ctx.interior)})

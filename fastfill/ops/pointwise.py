@@ -7,10 +7,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastfill.ops import epilogue
+from fastfill.kernels.arguments import LINEAR, Activation, Epilogue
 from fastfill.ops.checks import check_companion, check_image
-from fastfill.ops.epilogue import LINEAR, Activation, sum_dtype
-from fastfill.ops.primitive import Primitive, needs_grad, primitive
+from fastfill.ops.epilogue import (
+    apply_epilogue,
+    check_epilogue,
+    epilogue_backward,
+    load_epilogue,
+    save_epilogue,
+    sum_dtype,
+)
+from fastfill.ops.primitive import Gradients, Primitive, needs_grad, primitive
 
 
 def bias_act(
@@ -23,16 +30,17 @@ def bias_act(
     act: Activation = LINEAR,
     skip: Tensor | None = None,
 ) -> Tensor:
-    """skip + act(scale * x + noise + bias + add), in one pass over x [N, C, H, W].
+    """Compute skip + act(scale * x + noise + bias + add), in one pass over x [N, C, H, W].
 
     `bias` is [C] or [N, C]; `scale`, `add` and `skip` may also be [N, C, H, W]; `noise` is [H, W] or [N, 1, H, W].
     """
     check_image("x", x)
-    return finish(pointwise, x, *epilogue.arguments(x, x.shape, scale, noise, bias, add, skip, act))
+    epilogue = check_epilogue(Epilogue(scale, noise, bias, add, skip, act), x, x.shape)
+    return with_epilogue(pointwise, x, epilogue=epilogue)
 
 
 def cat(parts: Sequence[Tensor]) -> Tensor:
-    """Join tensors along their channels."""
+    """Concatenate tensors [N, *, H, W] along their channels."""
     result = parts[0]
     check_image("parts[0]", result)
     for part in parts[1:]:
@@ -45,55 +53,48 @@ def cat(parts: Sequence[Tensor]) -> Tensor:
 
 
 def gated(x: Tensor, *, elu: bool = True) -> Tensor:
-    """elu(a) * sigmoid(b), or with relu, where a is the first half of x's channels and b the second."""
+    """Compute elu(a) * sigmoid(b), or with relu, where a and b are the halves of the channels of x [N, 2C, H, W]."""
     check_image("x", x)
     if x.shape[1] % 2:
         raise ValueError(f"x must have an even number of channels, got {list(x.shape)}")
     return gate(x, bool(elu))
 
 
-def finish(op: Primitive, *args: Any) -> Tensor:
-    """Run an op that ends in the epilogue. The gradient reads the output before the skip, so training adds it apart."""
-    skip = args[-4]
-    if skip is None or not needs_grad(*args):
-        return op(*args)
-    return pointwise(op(*args[:-4], None, *args[-3:]), None, None, None, skip, None, *LINEAR)
+def with_epilogue(op: Primitive, *args: Any, epilogue: Epilogue) -> Tensor:
+    """Run an op that ends in an epilogue. The gradient reads the output before the skip, so training adds it apart."""
+    if epilogue.skip is None or not needs_grad(*args, epilogue):
+        return op(*args, epilogue)
+    return pointwise(op(*args, epilogue._replace(skip=None)), Epilogue(add=epilogue.skip))
 
 
 def multiply(x: Tensor, scale: Tensor | None) -> Tensor:
-    return x if scale is None else pointwise(x, scale, *epilogue.NO_EPILOGUE[1:])
+    return x if scale is None else pointwise(x, Epilogue(scale=scale))
 
 
 def scale_grad(g: Tensor, x: Tensor, scale: Tensor) -> Tensor:
-    """The gradient of `scale` in scale * x, given the product's."""
+    """Compute the gradient of `scale` in scale * x, given the product's."""
     per_channel = scale.shape[2:] == (1, 1)
     return (pixel_dot(g, x) if per_channel else multiply(g, x)).sum_to_size(scale.shape)
 
 
 @primitive()
-def pointwise(
-    x: Tensor,
-    scale: Tensor | None,
-    noise: Tensor | None,
-    bias: Tensor | None,
-    add: Tensor | None,
-    skip: Tensor | None,
-    slope: float,
-    gain: float,
-    clamp: float,
-) -> Tensor:
-    return epilogue.apply(x, scale, noise, bias, add, skip, slope, gain, clamp)
+def pointwise(x: Tensor, epilogue: Epilogue) -> Tensor:
+    return apply_epilogue(x, epilogue)
 
 
-def _pointwise_save(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
-    epilogue.save(ctx, inputs, output, None if inputs[1] is None else inputs[0])
+def _pointwise_save(ctx: Any, y: Tensor, x: Tensor, epilogue: Epilogue) -> None:
+    save_epilogue(ctx, y, epilogue, None if epilogue.scale is None else x)
 
 
-def _pointwise_backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-    x, scale = ctx.saved_tensors[:2]
-    g, (_, *tail) = epilogue.backward(ctx, dy, of_scale=False)
-    want_x, want_scale = ctx.needs_input_grad[:2]
-    return multiply(g, scale) if want_x else None, scale_grad(g, x, scale) if want_scale else None, *tail
+def _pointwise_backward(ctx: Any, dy: Tensor, wanted: set[str]) -> Gradients:
+    y, epilogue, (x,) = load_epilogue(ctx)
+    # This scale may be zero or a map, so its gradient comes from x.
+    g, gradients = epilogue_backward(dy, y, epilogue, wanted - {"epilogue_scale"})
+    if "x" in wanted:
+        gradients["x"] = multiply(g, epilogue.scale)
+    if epilogue.scale is not None and "epilogue_scale" in wanted:
+        gradients["epilogue_scale"] = scale_grad(g, x, epilogue.scale)
+    return gradients
 
 
 pointwise.differentiate(_pointwise_save, _pointwise_backward)
@@ -107,17 +108,16 @@ def gate(x: Tensor, elu: bool) -> Tensor:
 
 @primitive()
 def pixel_dot(a: Tensor, b: Tensor) -> Tensor:
-    """a * b summed over pixels: [N, C, 1, 1]."""
+    """Sum a * b over pixels, giving [N, C, 1, 1]."""
     return (a.to(sum_dtype(a)) * b).sum((2, 3), keepdim=True)
 
 
-def _pixel_dot_backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+def _pixel_dot_backward(ctx: Any, dy: Tensor, wanted: set[str]) -> Gradients:
     a, b = ctx.saved_tensors
-    want_a, want_b = ctx.needs_input_grad
-    return multiply(b, dy) if want_a else None, multiply(a, dy) if want_b else None
+    return {name: multiply(other, dy) for name, other in (("a", b), ("b", a)) if name in wanted}
 
 
-pixel_dot.differentiate(lambda ctx, inputs, output: ctx.save_for_backward(*inputs), _pixel_dot_backward)
+pixel_dot.differentiate(lambda ctx, y, a, b: ctx.save_for_backward(a, b), _pixel_dot_backward)
 
 
 @primitive()
@@ -125,8 +125,8 @@ def join(a: Tensor, b: Tensor) -> Tensor:
     return torch.cat([a, b], 1)
 
 
-def _join_save(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
-    ctx.split = inputs[0].shape[1]
+def _join_save(ctx: Any, y: Tensor, a: Tensor, b: Tensor) -> None:
+    ctx.split = a.shape[1]
 
 
-join.differentiate(_join_save, lambda ctx, dy: (dy[:, : ctx.split], dy[:, ctx.split :]))
+join.differentiate(_join_save, lambda ctx, dy, _: {"a": dy[:, : ctx.split], "b": dy[:, ctx.split :]})

@@ -8,11 +8,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastfill.ops import epilogue
+from fastfill.kernels.arguments import LINEAR, Activation, Epilogue, Resampling, upfirdn_format
 from fastfill.ops.checks import check_image, check_positive
-from fastfill.ops.epilogue import LINEAR, NO_EPILOGUE, Activation
-from fastfill.ops.pointwise import finish
-from fastfill.ops.primitive import needs_grad, primitive
+from fastfill.ops.epilogue import (
+    apply_epilogue,
+    check_epilogue,
+    epilogue_backward,
+    load_epilogue,
+    save_epilogue,
+    sum_dtype,
+)
+from fastfill.ops.pointwise import with_epilogue
+from fastfill.ops.primitive import Gradients, needs_grad, primitive
 
 
 def upfirdn2d(
@@ -42,42 +49,43 @@ def upfirdn2d(
         raise ValueError(f"f must be a 1-D or 2-D filter, got shape {list(f.shape)}")
     if needs_grad(f):
         raise ValueError("f gets no gradient; pass f.detach()")
-    f = f.to(epilogue.sum_dtype(x))
+    f = f.to(sum_dtype(x))
     ups, downs, pads = _per_axis("up", up, 2), _per_axis("down", down, 2), _per_axis("padding", padding, 4)
     check_positive(up=min(ups), down=min(downs))
-    shape = output_shape(x, f, ups, downs, pads)
+    resampling = Resampling(ups, downs, pads, bool(flip_filter), float(gain))
+    shape = resampling.output_shape(x, f)
     if min(shape[2:]) < 1:
         raise ValueError(f"a filter of {list(f.shape)} does not fit {list(x.shape)} with up {up} and padding {padding}")
-    tail = epilogue.arguments(x, shape, None, noise, bias, add, skip, act)
-    return finish(upfirdn, x, f, ups, downs, pads, bool(flip_filter), float(gain), *tail)
+    epilogue = check_epilogue(Epilogue(None, noise, bias, add, skip, act), x, shape)
+    return with_epilogue(upfirdn, x, f, resampling, epilogue=epilogue)
 
 
 def upsample2d(x: Tensor) -> Tensor:
-    """Twice the size through the [1, 3, 3, 1] filter."""
+    """Double the size of x [N, C, H, W] through the [1, 3, 3, 1] filter."""
     return upfirdn2d(x, binomial(x), up=2, padding=[2, 1, 2, 1], gain=4)
 
 
 def downsample2d(x: Tensor) -> Tensor:
-    """Half the size through the [1, 3, 3, 1] filter."""
+    """Halve the size of x [N, C, H, W] through the [1, 3, 3, 1] filter."""
     return upfirdn2d(x, binomial(x), down=2, padding=1)
 
 
 def binomial(x: Tensor) -> Tensor:
-    """[1, 3, 3, 1] / 8 for filtering `x`."""
+    """Return [1, 3, 3, 1] / 8 for filtering `x`."""
     return constant((0.125, 0.375, 0.375, 0.125), x)
 
 
 def constant(taps: tuple[float, ...], x: Tensor) -> Tensor:
-    """`taps` for filtering `x`. Each device keeps its copy, since a CUDA graph cannot make one; do not write to it."""
-    dtype = epilogue.sum_dtype(x)
+    """Return `taps` for filtering `x`, read-only. Each device caches its copy, since a CUDA graph cannot make one."""
+    dtype = sum_dtype(x)
     if torch.compiler.is_compiling() or type(x) is not Tensor:
         return torch.tensor(taps, device=x.device, dtype=dtype)
-    return _kept(taps, x.device, dtype)
+    return _cached(taps, x.device, dtype)
 
 
 @functools.cache
 @torch.inference_mode(False)
-def _kept(taps: tuple[float, ...], device: torch.device, dtype: torch.dtype) -> Tensor:
+def _cached(taps: tuple[float, ...], device: torch.device, dtype: torch.dtype) -> Tensor:
     return torch.tensor(taps, device=device, dtype=dtype)
 
 
@@ -88,47 +96,10 @@ def _per_axis(name: str, value: int | Sequence[int], count: int) -> list[int]:
     return [v for v in values for _ in range(count // len(values))]
 
 
-def output_shape(x: Tensor, f: Tensor, up: Sequence[int], down: Sequence[int], pad: Sequence[int]) -> tuple[int, ...]:
-    n, c, h, w = x.shape
-    height = (h * up[1] + pad[2] + pad[3] - f.shape[0]) // down[1] + 1
-    return n, c, height, (w * up[0] + pad[0] + pad[1] - f.shape[-1]) // down[0] + 1
-
-
-def layout(x: Tensor, *args: Any) -> torch.memory_format:
-    """A contiguous input stays so, unless there is an epilogue."""
-    return torch.contiguous_format if epilogue.is_plain(args[-8:]) and x.is_contiguous() else torch.channels_last
-
-
-def by_axis(f: Tensor, up: Sequence[int], down: Sequence[int], pad: Sequence[int]) -> list[tuple[Any, ...]]:
-    """(f, up, down, pad) of each pass that a kernel makes. A long separable filter is cheaper one axis at a time."""
-    if f.ndim == 2 or len(f) <= 4:
-        return [(f, up, down, pad)]
-    return [
-        (f[None], (up[0], 1), (down[0], 1), (*pad[:2], 0, 0)),
-        (f[:, None], (1, up[1]), (1, down[1]), (0, 0, *pad[2:])),
-    ]
-
-
-@primitive(layout)
-def upfirdn(
-    x: Tensor,
-    f: Tensor,
-    up: Sequence[int],
-    down: Sequence[int],
-    pad: Sequence[int],
-    flip: bool,
-    filter_gain: float,
-    scale: Tensor | None,
-    noise: Tensor | None,
-    bias: Tensor | None,
-    add: Tensor | None,
-    skip: Tensor | None,
-    slope: float,
-    gain: float,
-    clamp: float,
-) -> Tensor:
-    n, c, h, w = x.shape
-    taps = (f if f.ndim == 2 else f[:, None] * f) * filter_gain
+@primitive(lambda x, f, resampling, epilogue: upfirdn_format(x, epilogue))
+def upfirdn(x: Tensor, f: Tensor, resampling: Resampling, epilogue: Epilogue) -> Tensor:
+    (n, c, h, w), (up, down, pad, flip, gain) = x.shape, resampling
+    taps = (f if f.ndim == 2 else f[:, None] * f) * gain
     taps = (taps if flip else taps.flip(0, 1)).to(x.dtype).expand(c, 1, -1, -1)
     if max(up) > 1:
         x = F.pad(x[:, :, :, None, :, None], [0, up[0] - 1, 0, 0, 0, up[1] - 1]).reshape(n, c, h * up[1], w * up[0])
@@ -139,28 +110,27 @@ def upfirdn(
         left, right, top, bottom = (max(-p, 0) for p in pad)
         x = x[:, :, top : x.shape[2] - bottom, left : x.shape[3] - right]
         x = F.conv2d(x, taps, stride=(down[1], down[0]), groups=c)
-    return epilogue.apply(x, scale, noise, bias, add, skip, slope, gain, clamp)
+    return apply_epilogue(x, epilogue)
 
 
-def _save(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
-    x, f, up, down, pad, flip, filter_gain = inputs[:7]
-    adjoint = []
+def _save(ctx: Any, y: Tensor, x: Tensor, f: Tensor, resampling: Resampling, epilogue: Epilogue) -> None:
+    up, down, pad, flip, gain = resampling
+    adjoint_pad = []
     for axis in (0, 1):
         before, taps = pad[2 * axis], f.shape[0 if axis else -1]
-        after = x.shape[3 - axis] * up[axis] - output.shape[3 - axis] * down[axis] + before - up[axis] + 1
-        adjoint += [taps - 1 - before, after]
-    ctx.adjoint = down, up, adjoint, not flip, filter_gain
-    epilogue.save(ctx, inputs, output, f)
+        after = x.shape[3 - axis] * up[axis] - y.shape[3 - axis] * down[axis] + before - up[axis] + 1
+        adjoint_pad += [taps - 1 - before, after]
+    ctx.adjoint = Resampling(up=down, down=up, pad=adjoint_pad, flip=not flip, gain=gain)
+    save_epilogue(ctx, y, epilogue, f)
 
 
-def _backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-    f, scale = ctx.saved_tensors[:2]
-    g, tail = epilogue.backward(ctx, dy)
-    dx = None
-    if ctx.needs_input_grad[0]:
-        # A scale per channel commutes with the filter, so it rides in the adjoint's epilogue.
-        dx = upfirdn(g, f, *ctx.adjoint, scale, *NO_EPILOGUE[1:])
-    return dx, None, None, None, None, None, None, *tail
+def _backward(ctx: Any, dy: Tensor, wanted: set[str]) -> Gradients:
+    y, epilogue, (f,) = load_epilogue(ctx)
+    g, gradients = epilogue_backward(dy, y, epilogue, wanted)
+    if "x" in wanted:
+        # A scale per channel commutes with the filter, so the adjoint's epilogue applies it.
+        gradients["x"] = upfirdn(g, f, ctx.adjoint, Epilogue(scale=epilogue.scale))
+    return gradients
 
 
 upfirdn.differentiate(_save, _backward)

@@ -1,7 +1,11 @@
-"""Inference on the CPU: a native list of a pass's calls, for each size of input that comes up again.
+"""Inference on the CPU from tapes: native lists of a forward pass's calls, for each size of input that comes up again.
 
-Every kernel flushes the interpreter out of the cache, so the layers' Python costs as much as a small pass's arithmetic.
-The extension's `Tape` notes the kernels by itself, and is told here of the few calls to PyTorch between them.
+Every kernel flushes the interpreter out of the cache, so the layers' Python is a large part of a small forward pass.
+The extension's `Tape` records the kernels by itself, and is told here of the few calls to PyTorch between them.
+
+Tapes save 26% of a whole fill on 320x240 video frames with one mask, and 15% to 19% with a logo-sized hole in 1080p.
+On COCO images of mixed sizes they cost 1%. That is CPU time on one thread with the bundled model, recording included,
+alternating with and without tapes over 150, 100 and 190 images.
 """
 
 import itertools
@@ -14,14 +18,15 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.dlpack import from_dlpack, to_dlpack
 
-from fastfill.ops import backend
+from fastfill.kernels.arguments import GROUPS
+from fastfill.ops import backend, extensions
 
-RECORDED_PASS = 3  # recording costs about what three replays save
-MOST_TAPES, MOST_COUNTED = 256, 4096  # of those used last; a folder of photos comes back to some hundred sizes
+RECORDED_CALL = 3  # recording costs about what three replays save
+MAX_TAPES, MAX_COUNTED = 256, 4096  # of those used last; a folder of images comes back to some hundred sizes
 
 Form = tuple[torch.Size, tuple[int, ...], torch.dtype]
 
-_READ = object()  # stands for a tensor of the pass
+_READ = object()  # stands for a tensor of the forward pass
 
 
 def _tensors(value: Any) -> Iterator[Tensor]:
@@ -33,6 +38,8 @@ def _tensors(value: Any) -> Iterator[Tensor]:
 
 
 def _mapped(change: Callable[[Any], Any], value: Any) -> Any:
+    if isinstance(value, GROUPS):
+        return type(value)(*_mapped(change, list(value)))
     return type(value)(_mapped(change, each) for each in value) if type(value) in (tuple, list) else change(value)
 
 
@@ -46,7 +53,7 @@ def _replay(
     lent = map(from_dlpack, read)
     args, named = _mapped(lambda value: next(lent) if value is _READ else value, template)
     made = _tensors(function(*args, **dict(zip(names, named, strict=True))))
-    # Later steps rely on the layout, which PyTorch may choose by strides of no meaning, those of dimensions of one.
+    # Later steps rely on the memory format, which PyTorch may choose by the meaningless strides of dimensions of one.
     pairs = zip(made, forms, strict=False)
     return [to_dlpack(t if _form(t) == f else torch.empty_strided(f[0], f[1], dtype=f[2]).copy_(t)) for t, f in pairs]
 
@@ -79,22 +86,22 @@ def _lend(tensors: Sequence[Tensor | None]) -> list[Any]:
     return [to_dlpack(t) for t in tensors if t is not None]
 
 
-def _apart(t: Tensor) -> Tensor:
-    """A copy with the same strides, since inputs may share memory and a tape knows them by their addresses."""
+def _own_copy(t: Tensor) -> Tensor:
+    """Copy `t` with its strides, since inputs may share memory and a tape knows them by their addresses."""
     span = 1 + sum((side - 1) * stride for side, stride in zip(t.shape, t.stride(), strict=True))
     return t.as_strided([span], [1]).clone().as_strided(t.shape, t.stride())
 
 
 class Tape:
-    """The calls that `run(*inputs)` makes. They must not depend on the inputs' values, as for a CUDA graph.
+    """Records and replays the calls that `run(*inputs)` makes.
 
-    Weights are noted by their addresses, so a change of their values is seen.
+    As for a CUDA graph, they must not depend on the inputs' values. Weights are recorded by their addresses, so a
+    change of their values is seen.
     """
 
     def record(self, run: Callable[..., Tensor], inputs: Sequence[Tensor | None]) -> Tensor:
-        assert backend.cpu is not None
-        inputs = [t if t is None else _apart(t) for t in inputs]
-        self._calls = backend.cpu.native.Tape(_lend(inputs))
+        inputs = [t if t is None else _own_copy(t) for t in inputs]
+        self._calls = extensions.cpu.Tape(_lend(inputs))
         with self._calls, _Recorder(self._calls) as recorder:
             result = run(*inputs)
         self._calls.finish(to_dlpack(result))
@@ -104,7 +111,7 @@ class Tape:
         return result
 
     def is_current(self) -> bool:
-        """Whether every weight is still where it was."""
+        """Return whether every weight is still where it was."""
         return self._addresses == list(map(Tensor.data_ptr, self._weights))
 
     def __call__(self, *inputs: Tensor | None) -> Tensor:
@@ -117,19 +124,19 @@ class Taped:
 
     def __init__(self, network: Callable[..., Tensor]) -> None:
         self.network = network
-        self._passes = lru_cache(MOST_COUNTED)(lambda key: itertools.count(1))
-        self._tapes = lru_cache(MOST_TAPES)(lambda key: list[Tape]())
+        self._counts = lru_cache(MAX_COUNTED)(lambda key: itertools.count(1))
+        self._tapes = lru_cache(MAX_TAPES)(lambda key: list[Tape]())
 
     def __call__(self, *inputs: Tensor | None, **settings: Hashable) -> Tensor:
         empty = any(t is not None and not t.numel() for t in inputs)
-        if backend.cpu is None or backend.current() == "reference" or torch.is_autocast_enabled("cpu") or empty:
+        if extensions.cpu is None or backend.current() == "reference" or torch.is_autocast_enabled("cpu") or empty:
             return self.network(*inputs, **settings)
         key = *settings.items(), *(None if t is None else _form(t) for t in inputs)
-        if (count := next(self._passes(key))) < RECORDED_PASS:
+        if (count := next(self._counts(key))) < RECORDED_CALL:
             return self.network(*inputs, **settings)
         if (held := self._tapes(key)) and held[0].is_current():
             return held[0](*inputs)
-        if count % RECORDED_PASS:  # its tape was dropped, and more sizes than fit must not mean a recording every time
+        if count % RECORDED_CALL:  # its tape was dropped, and more sizes than fit must not mean a recording every time
             return self.network(*inputs, **settings)
         result = (tape := Tape()).record(partial(self.network, **settings), inputs)
         held[:] = [tape]

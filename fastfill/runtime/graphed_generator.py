@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastfill.kernels.layout import freeze
+from fastfill.kernels.memory_format import freeze
 from fastfill.models.generator import Generator
 from fastfill.ops import backend
 from fastfill.runtime.cuda_graphs import CAPTURE, Inputs, Recording, shared_pool

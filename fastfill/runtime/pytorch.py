@@ -18,7 +18,7 @@ _BOX_GRID = 32  # holes that are about alike get the same box, and so share a ta
 
 
 class TorchRuntime:
-    """A generator on one device. A CUDA GPU runs a copy of it, in fp16 unless `half` is off."""
+    """Runs a generator on one device. A CUDA GPU runs a copy of it, in fp16 unless `half` is off."""
 
     def __init__(self, generator: Generator, device: str | torch.device | None = None, half: bool = True) -> None:
         self.device, self._options = choose_device(device), (device, half)
@@ -27,21 +27,21 @@ class TorchRuntime:
         self.config, self.on_gpu = generator.config, self.device.type != "cpu"
         self.description = f"PyTorch on {self.device}, {'fp16' if self._graphs and half else 'fp32'}"
         self._run = Taped(self.generator) if self.device.type in ("cpu", "cuda") else self.generator
-        self._turns = Lock()  # one pass occupies the whole device, so a second would only add its memory
+        self._slots = Lock()  # one crop occupies the whole device, so a second would only add its memory
 
     def __getstate__(self) -> bytes:
-        """The generator and the options, without tapes or graphs. See `PickledByValue` for why they are bytes."""
+        """Pickle the generator and the options, without tapes or graphs. `PickledByValue` says why to bytes."""
         return pickle.dumps((self.generator, *self._options))
 
     def __setstate__(self, state: bytes) -> None:
         TorchRuntime.__init__(self, *pickle.loads(state))
 
-    def run_together(self, passes: int) -> None:
-        """Let a CPU run this many passes at once, for callers that give each a share of the cores."""
-        self._turns = Lock(passes if self.device.type == "cpu" else 1)
+    def run_together(self, crops: int) -> None:
+        """Let a CPU run this many crops at once, for callers that give each a fraction of the cores."""
+        self._slots = Lock(crops if self.device.type == "cpu" else 1)
 
     def __call__(self, image: Tensor, hole: Tensor, guide: Tensor | None, latent: Tensor, noise: Tensor) -> Tensor:
-        with self._turns, torch.no_grad():
+        with self._slots, torch.no_grad():
             if self._graphs and not forked_after_cuda():
                 return self._graphs(image, hole, guide, latent, noise)
             device = choose_device(self._options[0]) if self._graphs else self.device
@@ -54,7 +54,7 @@ class TorchRuntime:
 
 
 def _around(hole: Tensor) -> Box | None:
-    """A box that holds the holes of a batch, unless it takes the whole frame."""
+    """Return a box that holds the holes of a batch, or None if it takes the whole image."""
     height, width = hole.shape[2:]
     box = bounds((hole.detach().numpy() != 0).any((0, 1)))
     box = box and box.reduced(_BOX_GRID).scaled(_BOX_GRID).grown(0, (height, width))

@@ -13,13 +13,13 @@ TRITON_DTYPES = [*DTYPES[:2], pytest.param(torch.bfloat16, id="bfloat16", marks=
 
 
 def randoms(**shapes):
-    """Values that every type holds exactly."""
+    """Return random values that every type holds exactly."""
     generator = torch.Generator().manual_seed(0)
     return {name: (torch.randn(shape, generator=generator) * 32).round() / 32 for name, shape in shapes.items()}
 
 
 def among_nans(t, margin=8):
-    """`t` as a slice of the channels and images of a larger tensor; a margin of 8 keeps it aligned."""
+    """Return `t` as a slice of the channels and images of a larger tensor; a margin of 8 keeps it aligned."""
     if t.ndim != 4:
         return t
     whole = torch.nn.functional.pad(t, [0, 0, 0, 0, margin, margin, 1, 1], value=torch.nan)
@@ -46,7 +46,7 @@ def _orders(op, tensors, order):
 
 
 def assert_matches(op, tensors, device, dtype, order=1, arrange=among_nans):
-    """To derivatives of `order`. Images take `dtype`; weights and other small tensors stay fp32, as under autocast."""
+    """Compare up to derivatives of `order`. Images take `dtype`, and smaller tensors stay fp32, as under autocast."""
     with ops.use_backend("reference"):
         expected = _orders(op, {name: t.double().requires_grad_(order > 0) for name, t in tensors.items()}, order)
     given = {

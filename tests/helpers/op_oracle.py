@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from fastfill import ops
 
-LAYOUTS = st.sampled_from(["contiguous", "channels-last", "sliced"])
+MEMORY_FORMATS = st.sampled_from(["contiguous", "channels-last", "sliced"])
 CHANNELS = st.sampled_from([1, 2, 3, 7, 8, 16, 17, 24, 33, 48])
 ACTIVATIONS = st.sampled_from([ops.LINEAR, ops.LRELU, ops.RELU, ops.Activation(0.1, 0.7, 0.8)])
 TERMS = st.sets(st.sampled_from(["noise", "bias", "add", "skip"]))
@@ -23,10 +23,10 @@ def restart():
 restart()
 
 
-def laid_out(t, layout):
-    if t.ndim != 4 or layout == "contiguous":
+def in_format(t, memory_format):
+    if t.ndim != 4 or memory_format == "contiguous":
         return t
-    if layout == "channels-last":
+    if memory_format == "channels-last":
         return t.contiguous(memory_format=torch.channels_last)
     wider = torch.nn.functional.pad(t, [1, 2, 1, 1, 2, 1], value=torch.nan).contiguous(
         memory_format=torch.channels_last
@@ -41,7 +41,7 @@ def terms_for(names, shape):
 
 
 def derivatives(op, tensors):
-    """The result, its gradients, and the gradients of a function of those."""
+    """Return the result, its gradients, and the gradients of a function of those."""
     restart()
     inputs = list(tensors.values())
     y = op(**tensors)
@@ -66,11 +66,11 @@ def assert_near(actual, expected, name="result", tolerance=5e-5):
         assert error <= tolerance * max(expected.abs().max(), 1), f"{name} is off by {error:.2g}"
 
 
-def assert_matches(op, tensors, device, layout="channels-last", tolerance=5e-5):
+def assert_matches(op, tensors, device, memory_format="channels-last", tolerance=5e-5):
     with ops.use_backend("reference"):
         expected = derivatives(op, {name: t.double().requires_grad_() for name, t in tensors.items()})
     with ops.use_backend("fused"):
-        given = {name: laid_out(t.to(device), layout).detach().requires_grad_() for name, t in tensors.items()}
+        given = {name: in_format(t.to(device), memory_format).detach().requires_grad_() for name, t in tensors.items()}
         actual = derivatives(op, given)
     for name in expected:
         assert_near(actual[name], expected[name], name, tolerance)

@@ -20,9 +20,10 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from fastfill.kernels import conv, sums, tiles, weight_grad
+from fastfill.kernels.arguments import NO_EPILOGUE, Activation, Geometry
 
 TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "tf32": torch.float32, "fp32": torch.float32}
-NO_EPILOGUE = (None, None, None, None, None, 1.0, 1.0, float("inf"))
+SAME = Geometry((8, 8), padding=1)
 
 
 def image(dtype, channels=32, side=8):
@@ -31,15 +32,15 @@ def image(dtype, channels=32, side=8):
 
 def convolve(tile, modulation, filters, dtype):
     styles = {"none": None, "channel": image(torch.float32, side=1), "spatial": image(dtype)}[modulation]
-    conv.convolve(tile, image(dtype), torch.zeros(filters, 32, 3, 3), styles, False, 1, 1, 1, (8, 8), 1.0, *NO_EPILOGUE)
+    conv.convolve(tile, image(dtype), torch.zeros(filters, 32, 3, 3), styles, SAME, 1.0, NO_EPILOGUE)
 
 
 def gradient(tile, dtype):
-    weight_grad.weight_grad(tile, image(dtype), image(dtype), None, None, 3, 1, 1, 1, 1.0)
+    weight_grad.weight_grad(tile, image(dtype), image(dtype), None, None, 3, SAME, 1.0)
 
 
 def epilogue_grad(channels, dtype):
-    sums.epilogue_grad(image(dtype, channels), image(dtype, channels), None, None, 0.2, 1.4, 256.0, True)
+    sums.epilogue_grad(image(dtype, channels), image(dtype, channels), None, None, Activation(0.2, 1.4, 256.0), True)
 
 
 def pixel_dot(channels, dtype):
@@ -51,7 +52,7 @@ def demodulation(dtype):
 
 
 def variants(everything):
-    """Every variant, or a few that between them have each kernel, tile, modulation and type."""
+    """Yield every variant, or a few that between them have each kernel, tile, modulation and type."""
     big, medium, narrow, small = tiles.CONVOLUTION
     if not everything:
         yield "fp16", partial(convolve, big, "channel", 32)

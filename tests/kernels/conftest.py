@@ -61,7 +61,7 @@ def host_module(build, tmp_path_factory):
 
 @pytest.fixture
 def new_card(tmp_path, monkeypatch):
-    """Starts what a new process would see of the card: only its findings on disk, which begin empty."""
+    """Return a function that starts what a new process sees of the card: its findings on disk, at first empty."""
     monkeypatch.setenv("FASTFILL_CACHE", str(tmp_path))
 
     def start(capability=(8, 0)):
@@ -80,7 +80,7 @@ def card(new_card):
 
 @pytest.fixture
 def where(card, request, monkeypatch):
-    """The device whose tensors the GPU kernels serve."""
+    """Yield the device whose tensors the GPU kernels serve."""
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     if REAL:
         yield "cuda"
@@ -98,7 +98,7 @@ def force(monkeypatch):
 
     def pick(*names):
         def call(self, *args):
-            listed = self.shortlist(*args)
+            listed = self.shortlist(args)
             allowed = listed if listed == ["cuDNN"] else self.kernels
             with torch.autocast(args[0].device.type, enabled=False):
                 return self.kernels[next((name for name in names if name in allowed), listed[0])](*args)

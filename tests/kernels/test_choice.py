@@ -9,9 +9,11 @@ import torch
 from gpu_oracle import TRITON_DTYPES, assert_close, randoms
 
 from fastfill import ops
-from fastfill.ops import gpu
-from fastfill.ops.gpu.choice import REFERENCE, Choice
+from fastfill.ops.gpu.choice import REFERENCE, Candidates, Choice
 from fastfill.ops.pointwise import pixel_dot
+from fastfill.ops.table import KERNELS
+
+CHOICES = [kernel for _, kernel in KERNELS.values() if isinstance(kernel, Choice)]
 
 
 class Spy:
@@ -35,7 +37,7 @@ def choose(where, new_card):
     """A choice among spies in a new process, where the reference takes 10 ms. It is called with the sides of ones."""
 
     def start(**spies):
-        card, choice = new_card(), Choice(pixel_dot, spies)
+        card, choice = new_card(), Choice(pixel_dot, Candidates(spies))
         card.milliseconds = lambda work: getattr(work.func, "milliseconds", 10)
 
         def run(height=4, width=4, channels=8):
@@ -147,7 +149,7 @@ def test_a_lasting_error_costs_each_process_one_try_and_no_disk_space(choose):
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the card is a stand-in")
 def test_a_card_below_ampere_tries_no_triton_or_cuda_kernel(where, new_card, monkeypatch, caplog):
     card, spies = new_card((7, 5)), []
-    for choice in (value for value in vars(gpu).values() if isinstance(value, Choice)):
+    for choice in CHOICES:
         for name in choice.kernels.keys() - {"cuDNN", REFERENCE}:
             spies.append(mock.Mock())
             monkeypatch.setitem(choice.kernels, name, spies[-1])
@@ -199,8 +201,7 @@ def test_every_real_kernel_passes_its_trial(where, card, dtype):
         y = ops.modulated_conv2d(y, weight, styles, up=2, noise=noise, bias=bias, activate=True)
         ops.crop_resize(y, torch.tensor([[1, 1, 7, 9]] * 3), 5).sum().backward()
         ops.modulated_conv2d(x.detach().to(dtype), weight.detach(), styles.detach())
-    choices = {name for name, value in vars(gpu).items() if isinstance(value, Choice)}
-    assert {key.split()[0] for key in card.findings.rankings} == choices
+    assert {key.split()[0] for key in card.findings.rankings} == {choice.op.name for choice in CHOICES}
     assert all(len(ranking) > 1 for ranking in card.findings.rankings.values())
     assert torch.equal(torch.get_rng_state(), state)
 

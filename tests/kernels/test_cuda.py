@@ -8,14 +8,15 @@ from gpu_oracle import DTYPES, among_nans, assert_close, assert_matches, randoms
 from torch.utils.dlpack import to_dlpack
 
 from fastfill import ops
-from fastfill.ops.epilogue import NO_EPILOGUE
-from fastfill.ops.gpu import cuda
+from fastfill.kernels.arguments import NO_EPILOGUE
+from fastfill.ops.extensions import load_cuda
+from fastfill.ops.primitive import flatten
 
 FORMS = {
     "vectors": (16, among_nans),
     "misaligned": (16, partial(among_nans, margin=1)),
     "odd channels": (5, among_nans),
-    "planes": (3, torch.Tensor.contiguous),
+    "contiguous": (3, torch.Tensor.contiguous),
 }
 FILTERS = {
     "blur": ((4,), 1, 1, [1, 1, 1, 1]),
@@ -28,6 +29,7 @@ FILTERS = {
     "long": ((12,), 2, 3, [6, 5, 7, 4]),
 }
 CLAMPED = ops.Activation(0.2, 1.5, 1.7)
+IDENTITY = tuple(flatten(NO_EPILOGUE))
 
 
 @pytest.fixture(autouse=True)
@@ -88,20 +90,20 @@ def test_nothing_is_written_outside_the_result(where, up, down, channels):
     whole = torch.full((4, h + 8, w + 8, 24), -1.0, device=where).permute(0, 3, 1, 2)
     out = whole[1:3, 8 : 8 + channels, 4:-4, 4:-4]
     lent = map(to_dlpack, (x, f, out, f.new_empty(16)))
-    cuda.native().upfirdn(*lent, (up, up), (down, down), (1, 2, 1, 2), False, 1.0, NO_EPILOGUE, 0)
+    load_cuda().upfirdn(*lent, (up, up), (down, down), (1, 2, 1, 2), False, 1.0, IDENTITY, 0)
     assert (out >= 0).all() and (whole != -1).sum() == out.numel()
 
 
 def test_the_extension_checks_for_itself(where):
-    native, x = cuda.native(), torch.ones(1, 4, 6, 6, device=where)
+    native, x = load_cuda(), torch.ones(1, 4, 6, 6, device=where)
     f, boxes, one = x[0, 0, 0], x[0, 0, :1, :4], x[0, 0, 0, :1]
     with pytest.raises(ValueError, match="out must be"):
-        native.pointwise(to_dlpack(x), to_dlpack(x[:, :3]), NO_EPILOGUE, 0)
+        native.pointwise(to_dlpack(x), to_dlpack(x[:, :3]), IDENTITY, 0)
     with pytest.raises(TypeError, match="wrong dtype"):
-        native.pointwise(to_dlpack(x), to_dlpack(x.half()), NO_EPILOGUE, 0)
+        native.pointwise(to_dlpack(x), to_dlpack(x.half()), IDENTITY, 0)
     with pytest.raises(TypeError, match="wrong dtype"):
-        native.pointwise(to_dlpack(x.double()), to_dlpack(x.double()), NO_EPILOGUE, 0)
+        native.pointwise(to_dlpack(x.double()), to_dlpack(x.double()), IDENTITY, 0)
     with pytest.raises(ValueError, match="scratch"):
-        native.upfirdn(*map(to_dlpack, (x, f, x[..., :1, :1], one)), (1, 1), (1, 1), (0,) * 4, False, 1, NO_EPILOGUE, 0)
+        native.upfirdn(*map(to_dlpack, (x, f, x[..., :1, :1], one)), (1, 1), (1, 1), (0,) * 4, False, 1, IDENTITY, 0)
     with pytest.raises(ValueError, match="scratch"):
         native.crop(*map(to_dlpack, (x, boxes, x, x, one)), False, 0)

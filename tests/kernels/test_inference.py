@@ -27,7 +27,7 @@ def generator():
     return generator
 
 
-def photo(height=14, width=15, seed=0, guided=True):
+def scene(height=14, width=15, seed=0, guided=True):
     random = torch.Generator().manual_seed(seed)
     image, hole, noise = (torch.rand(1, c, height, width, generator=random) for c in (3, 1, 2))
     guide = torch.randint(3, (1, 3, height, width), generator=random, dtype=torch.uint8) if guided else None
@@ -45,7 +45,7 @@ def test_a_generator_and_its_gradients(where, force, generator):
     twin, results = copy.deepcopy(generator).to(where), []
     for network, device, backend in ((twin, where, "fused"), (generator, "cpu", "reference")):
         with ops.use_backend(backend):
-            y = network(*(t.to(device) for t in photo()))
+            y = network(*(t.to(device) for t in scene()))
             y.square().sum().backward()
         results.append({"image": y, **{name: p.grad for name, p in network.named_parameters()}})
     for name, expected in results[1].items():
@@ -73,16 +73,16 @@ def test_inference_is_in_half_precision(graphed, force, generator):
     force()
     seen = []
     graphed.generator.encoder[0].register_forward_hook(lambda module, args, result: seen.append(result.dtype))
-    y = graphed(*photo())
+    y = graphed(*scene())
     assert seen == [torch.float16] and y.dtype == torch.float32 and y.is_cpu
-    assert_close(y, reference(generator, photo()), torch.float16)
+    assert_close(y, reference(generator, scene()), torch.float16)
 
 
 def test_a_model_that_overflows_fp16_runs_in_fp32(graphed, generator):
     for network in (generator, graphed.generator):
         network.decoder[0].to_rgb.weight.mul_(1e7)
     with ops.use_backend("reference"):
-        assert_close(graphed(*photo()), reference(generator, photo()), torch.float16)
+        assert_close(graphed(*scene()), reference(generator, scene()), torch.float16)
 
 
 def test_graphs_are_for_sizes_that_return_and_stay_few(graphed, generator, monkeypatch):
@@ -90,7 +90,7 @@ def test_graphs_are_for_sizes_that_return_and_stay_few(graphed, generator, monke
     monkeypatch.setattr(graphs, "MAX_SIZES", 4)
     counts = []
     for seed, width in enumerate([8, 8, 9, 8, 9, 10, 10, 9, 8, 11, 12, 12]):
-        inputs = photo(8, width, seed, guided=width % 2)
+        inputs = scene(8, width, seed, guided=width % 2)
         with ops.use_backend("auto" if graphed.device.type == "cuda" else "reference"):
             assert_close(graphed(*inputs), reference(generator, inputs), torch.bfloat16)
         counts.append(len(graphed._recordings))
@@ -100,7 +100,7 @@ def test_graphs_are_for_sizes_that_return_and_stay_few(graphed, generator, monke
 @needs_gpu
 def test_a_replay_gives_the_same_fill(card, generator):
     runtime = TorchRuntime(generator, "cuda")
-    first, other, again = (runtime(*photo(seed=seed)) for seed in (1, 2, 1))
+    first, other, again = (runtime(*scene(seed=seed)) for seed in (1, 2, 1))
     assert runtime._graphs._recordings and not card.findings.dropped
     assert torch.equal(first, again) and not torch.equal(first, other)
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from fastfill.ops import backend
+from fastfill.ops import extensions
 
 # Bytes of shared memory that one block may have. sm_86 and sm_89, with 99 KB, run the same code as sm_80.
 SHARED = {80: 99 << 10, 87: 163 << 10, 90: 227 << 10}
@@ -46,8 +46,8 @@ def test_a_failed_build_is_one_line(build, tmp_path, monkeypatch):
     (tmp_path / "bad.cpp").write_text('#error "unsupported GNU version"\n')
     with pytest.raises(build.BuildError) as failure:
         build.run([build.Step("bad.o", [tmp_path / "bad.cpp"], [*build.compiler(), "-c", "-Werror"])], tmp_path)
-    monkeypatch.setattr(backend, "__file__", str(tmp_path / "ops/backend.py"))
-    assert backend.why_missing("_cuda", ModuleNotFoundError()) == "they were not built"
+    monkeypatch.setattr(extensions, "__file__", str(tmp_path / "ops/extensions.py"))
+    assert extensions.why_missing("_cuda", ModuleNotFoundError()) == "they were not built"
     (tmp_path / "_cuda.log").write_text(str(failure.value))
-    (line,) = backend.why_missing("_cuda", ModuleNotFoundError()).splitlines()
+    (line,) = extensions.why_missing("_cuda", ModuleNotFoundError()).splitlines()
     assert "unsupported GNU version" in line and line.endswith("_cuda.log")

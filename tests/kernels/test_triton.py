@@ -7,7 +7,7 @@ import torch
 from gpu_oracle import TRITON_DTYPES, among_nans, assert_close, assert_matches, randoms
 
 from fastfill import ops
-from fastfill.kernels import layout, tiles
+from fastfill.kernels import memory_format, tiles
 from fastfill.ops.epilogue import epilogue_grad
 from fastfill.ops.pointwise import pixel_dot
 
@@ -92,8 +92,8 @@ def test_the_epilogue_gradient_and_its_sums(where, force, monkeypatch, shape, dt
     tensors = randoms(dy=shape, y=shape, noise=(1, 1, *shape[2:]), add=shape)
     tensors["y"] = tensors["y"].to(dtype).clamp(-CLAMPED.clamp, CLAMPED.clamp)
     stored = CLAMPED._replace(clamp=tensors["y"].max().item())
-    expected = epilogue_grad.reference(*(t.double() for t in tensors.values()), *stored, True)
-    actual = epilogue_grad(*(among_nans(t.to(where, dtype)) for t in tensors.values()), *CLAMPED, True)
+    expected = epilogue_grad.reference(*(t.double() for t in tensors.values()), stored, True)
+    actual = epilogue_grad(*(among_nans(t.to(where, dtype)) for t in tensors.values()), CLAMPED, True)
     for index, pair in enumerate(zip(actual, expected, strict=True)):
         assert_close(*pair, dtype, f"result {index}")
 
@@ -107,12 +107,14 @@ def test_nan_goes_through_the_clamp(where, force):
 
 def test_only_frozen_weights_are_packed_once(where):
     weight = torch.ones(4, 4, 3, 3, device=where)
-    layout.packed(weight, 2.0, torch.float16)
+    memory_format.packed(weight, 2.0, torch.float16)
     weight.data.add_(1)
-    assert layout.packed(weight, 2.0, torch.float16).unique().item() == 4
-    layout.freeze([weight])
-    assert layout.packed(weight[:, :2], 2.0, torch.float16) is layout.packed(weight[:, :2], 2.0, torch.float16)
-    assert layout.packed(weight, 3.0, torch.float16).unique().item() == 6
+    assert memory_format.packed(weight, 2.0, torch.float16).unique().item() == 4
+    memory_format.freeze([weight])
+    assert memory_format.packed(weight[:, :2], 2.0, torch.float16) is memory_format.packed(
+        weight[:, :2], 2.0, torch.float16
+    )
+    assert memory_format.packed(weight, 3.0, torch.float16).unique().item() == 6
 
 
 @pytest.mark.parametrize("kernel", ["ours", "cuDNN"])

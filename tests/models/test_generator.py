@@ -16,7 +16,7 @@ from fastfill.io.boxes import Box
 from fastfill.models.config import GENERATORS, GeneratorConfig
 from fastfill.models.file import BUNDLED, load_model, save_model
 from fastfill.models.generator import Generator
-from fastfill.ops.frames import push_pull
+from fastfill.ops.prefill import push_pull
 
 PLAIN = GeneratorConfig(32, widths=(10, 20, 24), spectral=(4, 8, 12), code=12, latent=6, mapping_layers=2, embedding=3)
 CONFIGS = {"like paper": PLAIN, "like compact": dataclasses.replace(PLAIN, patch=2, prefill=True)}

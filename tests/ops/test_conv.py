@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from op_oracle import (
     ACTIVATIONS,
     CHANNELS,
-    LAYOUTS,
+    MEMORY_FORMATS,
     TERMS,
     assert_matches,
     assert_near,
@@ -25,7 +25,7 @@ SIDES = st.integers(2, 21)
 RESAMPLING = [{}, {"up": 2}, {"down": 2}]
 
 
-def check_layer(device, n, cin, cout, h, w, k, options, styles=None, terms=(), layout="channels-last"):
+def check_layer(device, n, cin, cout, h, w, k, options, styles=None, terms=(), memory_format="channels-last"):
     restart()
     tensors = {"x": random(n, cin, h, w), "weight": random(cout, cin, k, k)}
     if styles:
@@ -33,7 +33,7 @@ def check_layer(device, n, cin, cout, h, w, k, options, styles=None, terms=(), l
     layer = partial(ops.conv2d, weight_gain=1 / math.sqrt(cin * k * k), **options)
     with ops.use_backend("reference"):
         tensors |= terms_for(terms, layer(**tensors).shape)
-    assert_matches(layer, tensors, device, layout)
+    assert_matches(layer, tensors, device, memory_format)
 
 
 @given(
@@ -43,11 +43,11 @@ def check_layer(device, n, cin, cout, h, w, k, options, styles=None, terms=(), l
     demodulate=st.booleans(),
     act=ACTIVATIONS,
     terms=TERMS,
-    layout=LAYOUTS,
+    memory_format=MEMORY_FORMATS,
 )
-def test_layers_match_the_reference(device, shape, resampling, styles, demodulate, act, terms, layout):
+def test_layers_match_the_reference(device, shape, resampling, styles, demodulate, act, terms, memory_format):
     assume(not demodulate or shape[1] > 1)  # demodulation cancels a lone style, whose gradient is then rounding alone
-    check_layer(device, *shape, {**resampling, "demodulate": demodulate, "act": act}, styles, terms, layout)
+    check_layer(device, *shape, {**resampling, "demodulate": demodulate, "act": act}, styles, terms, memory_format)
 
 
 @given(
@@ -55,12 +55,12 @@ def test_layers_match_the_reference(device, shape, resampling, styles, demodulat
     stride=st.integers(1, 4),
     dilation=st.sampled_from([1, 1, 2, 3]),
     padding=st.integers(0, 5),
-    layout=LAYOUTS,
+    memory_format=MEMORY_FORMATS,
 )
-def test_any_geometry_matches_the_reference(device, shape, stride, dilation, padding, layout):
+def test_any_geometry_matches_the_reference(device, shape, stride, dilation, padding, memory_format):
     assume(min(shape[3:5]) + 2 * padding > dilation * (shape[5] - 1))
     options = {"stride": stride, "dilation": dilation, "padding": padding}
-    check_layer(device, *shape, options, "channel", {"bias"}, layout)
+    check_layer(device, *shape, options, "channel", {"bias"}, memory_format)
 
 
 @pytest.mark.parametrize("resampling", RESAMPLING, ids=["same", "up", "down"])
@@ -85,10 +85,10 @@ def test_each_way_of_blocking(device, shape, resampling):
     styles=st.sampled_from([None, "channel"]),
     act=ACTIVATIONS,
     terms=TERMS,
-    layout=LAYOUTS,
+    memory_format=MEMORY_FORMATS,
 )
-def test_filters_over_patches_that_do_not_overlap(device, shape, k, styles, act, terms, layout):
-    check_layer(device, *shape, k, {"stride": k, "padding": 0, "act": act}, styles, terms, layout)
+def test_filters_over_patches_that_do_not_overlap(device, shape, k, styles, act, terms, memory_format):
+    check_layer(device, *shape, k, {"stride": k, "padding": 0, "act": act}, styles, terms, memory_format)
 
 
 def test_a_part_of_a_map_of_styles_is_demodulated_like_the_whole(device):

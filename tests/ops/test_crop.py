@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
-from op_oracle import LAYOUTS, assert_matches, assert_near, laid_out, random, restart
+from op_oracle import MEMORY_FORMATS, assert_matches, assert_near, in_format, random, restart
 
 from fastfill import ops
 from fastfill.ops.crop import SYM6
@@ -19,11 +19,11 @@ def boxes_in(shape):
     return (0.5 + 0.2 * random(n, 4) + torch.tensor([-0.3, -0.3, 0.3, 0.3])) * torch.tensor([w, h, w, h])
 
 
-@given(shape=SHAPES, size=st.sampled_from([3, 16, 33]), layout=LAYOUTS)
-def test_matches_the_reference(device, shape, size, layout):
+@given(shape=SHAPES, size=st.sampled_from([3, 16, 33]), memory_format=MEMORY_FORMATS)
+def test_matches_the_reference(device, shape, size, memory_format):
     restart()
     op = partial(ops.crop_resize, boxes=boxes_in(shape), size=size)
-    assert_matches(op, {"x": random(*shape)}, device, layout)
+    assert_matches(op, {"x": random(*shape)}, device, memory_format)
 
 
 def test_a_box_of_the_patch_size_is_a_plain_crop(device):
@@ -48,9 +48,9 @@ def test_against_resampling_through_the_2x_image(device):
     shape=SHAPES,
     size=st.sampled_from([1, 7, 56]),
     dtype=st.sampled_from([torch.bool, torch.uint8, torch.float16, torch.int32, torch.int64]),
-    layout=st.sampled_from(["contiguous", "channels-last"]),
+    memory_format=st.sampled_from(["contiguous", "channels-last"]),
 )
-def test_labels_take_the_nearest_pixel(device, backend, shape, size, dtype, layout):
+def test_labels_take_the_nearest_pixel(device, backend, shape, size, dtype, memory_format):
     restart()
     n, _, h, w = shape
     labels, boxes = (
@@ -58,7 +58,7 @@ def test_labels_take_the_nearest_pixel(device, backend, shape, size, dtype, layo
         [(i % w, i % h, w, (h + i % h + 1) // 2) for i in range(n)],
     )
     with ops.use_backend(backend):
-        actual = ops.crop_nearest(laid_out(labels.to(device), layout), torch.tensor(boxes), size).cpu()
+        actual = ops.crop_nearest(in_format(labels.to(device), memory_format), torch.tensor(boxes), size).cpu()
     assert actual.dtype == dtype
     for image, patch, (x0, y0, x1, y1) in zip(labels, actual, boxes, strict=True):
         rows, columns = (

@@ -11,10 +11,15 @@ from op_oracle import assert_near, random
 from torch.utils.dlpack import to_dlpack
 
 from fastfill import _cpu, ops
+from fastfill.kernels.arguments import NO_EPILOGUE, Epilogue, Geometry, Resampling, Weights
 from fastfill.ops import cpu
-from fastfill.ops.epilogue import NO_EPILOGUE
+from fastfill.ops.conv import convolve
+from fastfill.ops.pointwise import pointwise
+from fastfill.ops.primitive import flatten
+from fastfill.ops.upfirdn import upfirdn
 
 X, W, S, TAPS = random(2, 4, 6, 6), random(5, 4, 3, 3), random(2, 4), torch.ones(4)
+LAYER = Weights(W, 1.0, W[:, 0, 0, 0])
 
 
 @pytest.mark.parametrize(
@@ -46,18 +51,18 @@ def test_wrong_arguments_are_named(call, error, message):
 @pytest.mark.parametrize(
     "call",
     [
-        lambda: cpu.pointwise(X.double(), *NO_EPILOGUE),
-        lambda: cpu.pointwise(X, X[:, :3], *NO_EPILOGUE[1:]),
+        lambda: cpu.pointwise(X.double(), NO_EPILOGUE),
+        lambda: cpu.pointwise(X, Epilogue(scale=X[:, :3])),
         lambda: cpu.pixel_dot(X, X[:1]),
         lambda: cpu.join(X, X[:, :, 1:]),
-        lambda: cpu.convolve(X, W, None, False, 1, 1, 1, (9, 9), 1.0, *NO_EPILOGUE),
-        lambda: cpu.convolve(X, W, None, True, 1, 1, 1, (6, 6), 1.0, *NO_EPILOGUE),
-        lambda: cpu.convolve(X, W, None, False, 0, 1, 1, (6, 6), 1.0, *NO_EPILOGUE),
-        lambda: cpu.weight_grad(X, X, None, None, 3, 1, 1, 0, 1.0),
-        lambda: cpu.upfirdn(X, TAPS, (2**30, 1), (1, 1), (0, 0, 0, 0), False, 1.0, *NO_EPILOGUE),
-        lambda: cpu.linear(S, S.T, 1.0, TAPS, 1.0, *ops.LINEAR),
-        lambda: cpu.convolve_centred(X, W, 1.0, W, 1.0, W[:, 0, 0, 0], *ops.LINEAR),
-        lambda: cpu.convolve_pair(*[a for x in (X, X[:1]) for a in (x, W, 1.0, W[:, 0, 0, 0], None)], *ops.LINEAR),
+        lambda: cpu.convolve(X, W, None, Geometry((9, 9), padding=1), 1.0, NO_EPILOGUE),
+        lambda: cpu.convolve(X, W, None, Geometry((6, 6), padding=1, transposed=True), 1.0, NO_EPILOGUE),
+        lambda: cpu.convolve(X, W, None, Geometry((6, 6), stride=0, padding=1), 1.0, NO_EPILOGUE),
+        lambda: cpu.weight_grad(X, X, None, None, 3, Geometry((6, 6)), 1.0),
+        lambda: cpu.upfirdn(X, TAPS, Resampling(up=(2**30, 1)), NO_EPILOGUE),
+        lambda: cpu.linear(S, S.T, 1.0, TAPS, 1.0, ops.LINEAR),
+        lambda: cpu.convolve_centred(X, LAYER, W, 1.0, ops.LINEAR),
+        lambda: cpu.convolve_pair(X, LAYER, X[:1], LAYER, None, ops.LINEAR),
         lambda: cpu.prefill(X[:, :3], X[:, :1], 2),
         lambda: cpu.composite(X[:, :3], X[:, :1], X[:, :3], None, X[:, :3, 1:], 1, 0, 0),
         lambda: cpu.synthesise(X, 3, 1.0),
@@ -67,8 +72,9 @@ def test_wrong_arguments_are_named(call, error, message):
     ],
 )
 def test_the_extension_checks_for_itself(call):
-    with pytest.raises((TypeError, ValueError)):
+    with pytest.raises((TypeError, ValueError)) as refusal:
         call()
+    assert "positional argument" not in str(refusal.value)  # the call got as far as the extension
 
 
 def test_fused_raises_where_auto_falls_back():
@@ -77,15 +83,16 @@ def test_fused_raises_where_auto_falls_back():
         ops.conv2d(X.double(), W.double())
 
 
-def test_without_the_extension_there_is_one_notice():
+def test_without_the_extension_there_is_one_notice_and_no_gpu_kernel_loads():
     code = (
         "import sys; sys.modules['fastfill._cpu'] = None\n"
         "import torch; from fastfill import ops\n"
-        "print([ops.upsample2d(torch.ones(1, 1, 4, 4))[0, 0, 3, 3].item() for _ in range(2)])"
+        "print([ops.upsample2d(torch.ones(1, 1, 4, 4))[0, 0, 3, 3].item() for _ in range(2)])\n"
+        "print({'triton', 'fastfill._cuda'} & set(sys.modules))"
     )
     environment = {**os.environ, "FASTFILL_BACKEND": "auto"}
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, env=environment, check=True)
-    assert result.stdout.strip() == "[1.0, 1.0]"
+    assert result.stdout.splitlines() == ["[1.0, 1.0]", "set()"]
     assert result.stderr.count("Warning: fastfill is running on plain PyTorch") == 1
 
 
@@ -111,9 +118,27 @@ def test_results_are_ordinary_tensors():
 def test_compiles_as_one_graph(device):
     def layers(x, weight, styles):
         y = ops.modulated_conv2d(x, weight, styles, up=2, activate=True)
-        return ops.irfft2(ops.rfft2(ops.downsample2d(y)), 6).square().sum()
+        y = ops.bias_act(ops.downsample2d(y), act=ops.RELU, skip=ops.conv2d(x, weight))
+        return ops.irfft2(ops.rfft2(y), 6).square().sum()
 
     inputs = [t.to(device).clone().requires_grad_() for t in (X, W, S)]
     compiled = torch.compile(layers, fullgraph=True, backend="aot_eager")
     for actual, expected in zip(*(torch.autograd.grad(f(*inputs), inputs) for f in (compiled, layers)), strict=True):
         assert_near(actual, expected.cpu())
+
+
+@pytest.mark.parametrize(
+    ("op", "args"),
+    [
+        (pointwise, ()),
+        (upfirdn, (TAPS, Resampling(pad=(1, 2, 2, 1), gain=0.5))),
+        (convolve, (W[:4], S[:, :, None, None], Geometry((6, 6), padding=1), 0.3)),
+    ],
+    ids=["pointwise", "upfirdn", "convolve"],
+)
+def test_the_flat_op_that_compiles_is_registered_correctly(op, args):
+    channels = S[:, :, None, None]
+    epilogue = Epilogue(channels.exp(), X[:, :1], channels, X, act=ops.LRELU)
+    flat = [a.clone().requires_grad_(a is not TAPS) if torch.is_tensor(a) else a for a in flatten([X, *args, epilogue])]
+    assert_near(op.op(*flat), op.reference(X, *args, epilogue))
+    torch.library.opcheck(op.op, flat)

@@ -3,18 +3,28 @@ from functools import partial
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from op_oracle import ACTIVATIONS, CHANNELS, LAYOUTS, TERMS, assert_matches, assert_near, random, restart, terms_for
+from op_oracle import (
+    ACTIVATIONS,
+    CHANNELS,
+    MEMORY_FORMATS,
+    TERMS,
+    assert_matches,
+    assert_near,
+    random,
+    restart,
+    terms_for,
+)
 
 from fastfill import ops
 
 SHAPES = st.tuples(st.integers(1, 3), CHANNELS, st.integers(1, 37), st.integers(1, 37))
 
 
-@given(shape=SHAPES, scale=st.sampled_from([0, 2, 4]), act=ACTIVATIONS, terms=TERMS, layout=LAYOUTS)
-def test_bias_act_matches_the_reference(device, shape, scale, act, terms, layout):
+@given(shape=SHAPES, scale=st.sampled_from([0, 2, 4]), act=ACTIVATIONS, terms=TERMS, memory_format=MEMORY_FORMATS)
+def test_bias_act_matches_the_reference(device, shape, scale, act, terms, memory_format):
     restart()
     tensors = {"x": random(*shape), **terms_for(terms, shape)} | ({"scale": random(*shape[:scale])} if scale else {})
-    assert_matches(partial(ops.bias_act, act=act), tensors, device, layout)
+    assert_matches(partial(ops.bias_act, act=act), tensors, device, memory_format)
 
 
 def test_bias_act_of_an_image_too_large_for_the_cache(device):
@@ -42,16 +52,16 @@ def test_the_activation_by_hand(device):
     assert y[5].isnan()
 
 
-@given(shape=SHAPES, channels=CHANNELS, layout=LAYOUTS)
-def test_cat(device, shape, channels, layout):
+@given(shape=SHAPES, channels=CHANNELS, memory_format=MEMORY_FORMATS)
+def test_cat(device, shape, channels, memory_format):
     restart()
     tensors = {"a": random(*shape), "b": random(shape[0], channels, *shape[2:])}
-    assert_matches(lambda a, b: ops.cat([a, b, a]), tensors, device, layout)
+    assert_matches(lambda a, b: ops.cat([a, b, a]), tensors, device, memory_format)
 
 
-@given(shape=SHAPES, layout=LAYOUTS)
-def test_fourier_transforms_match_pytorch(device, shape, layout):
+@given(shape=SHAPES, memory_format=MEMORY_FORMATS)
+def test_fourier_transforms_match_pytorch(device, shape, memory_format):
     restart()
     n, c, h, w = shape
-    assert_matches(ops.rfft2, {"x": random(*shape)}, device, layout)
-    assert_matches(partial(ops.irfft2, width=w), {"spectrum": random(n, 2 * c, h, w // 2 + 1)}, device, layout)
+    assert_matches(ops.rfft2, {"x": random(*shape)}, device, memory_format)
+    assert_matches(partial(ops.irfft2, width=w), {"spectrum": random(n, 2 * c, h, w // 2 + 1)}, device, memory_format)

@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 from op_oracle import (
     ACTIVATIONS,
     CHANNELS,
-    LAYOUTS,
+    MEMORY_FORMATS,
     TERMS,
     assert_matches,
     assert_near,
-    laid_out,
+    in_format,
     random,
     restart,
     terms_for,
@@ -37,13 +37,13 @@ def fits(shape, taps, up, pad):
     down=FACTORS,
     pad=PADS,
     flip=st.booleans(),
-    layout=LAYOUTS,
+    memory_format=MEMORY_FORMATS,
 )
-def test_any_filter_matches_the_reference(device, shape, taps, up, down, pad, flip, layout):
+def test_any_filter_matches_the_reference(device, shape, taps, up, down, pad, flip, memory_format):
     assume(fits(shape, taps, up, pad))
     restart()
     op = partial(ops.upfirdn2d, f=random(*taps), up=up, down=down, padding=pad, flip_filter=flip, gain=1.7)
-    assert_matches(op, {"x": random(*shape)}, device, layout)
+    assert_matches(op, {"x": random(*shape)}, device, memory_format)
 
 
 @given(
@@ -53,19 +53,25 @@ def test_any_filter_matches_the_reference(device, shape, taps, up, down, pad, fl
     pad=PADS,
     act=ACTIVATIONS,
     terms=TERMS,
-    layout=LAYOUTS,
+    memory_format=MEMORY_FORMATS,
 )
-def test_resampling_with_an_epilogue(device, shape, taps, factors, pad, act, terms, layout):
+def test_resampling_with_an_epilogue(device, shape, taps, factors, pad, act, terms, memory_format):
     up, down = factors
     assume(fits(shape, taps, (up, up), pad))
     restart()
     op, x = partial(ops.upfirdn2d, f=random(*taps), up=up, down=down, padding=pad, act=act), random(*shape)
-    assert_matches(op, {"x": x, **terms_for(terms, op(x).shape)}, device, layout)
+    assert_matches(op, {"x": x, **terms_for(terms, op(x).shape)}, device, memory_format)
 
 
 @pytest.mark.parametrize("backend", ["fused", "reference"])
-@given(shape=SHAPES, taps=st.sampled_from([3, 4, 4, 12]), up=st.integers(1, 3), down=st.integers(1, 3), layout=LAYOUTS)
-def test_against_scipy(device, backend, shape, taps, up, down, layout):
+@given(
+    shape=SHAPES,
+    taps=st.sampled_from([3, 4, 4, 12]),
+    up=st.integers(1, 3),
+    down=st.integers(1, 3),
+    memory_format=MEMORY_FORMATS,
+)
+def test_against_scipy(device, backend, shape, taps, up, down, memory_format):
     assume(taps >= up)
     restart()
     x, f = random(*shape), random(taps)
@@ -73,13 +79,13 @@ def test_against_scipy(device, backend, shape, taps, up, down, layout):
     for axis in (2, 3):
         expected = scipy.signal.upfirdn(f.double().numpy(), expected, up, down, axis=axis)
     with ops.use_backend(backend):
-        actual = ops.upfirdn2d(laid_out(x.to(device), layout), f, up, down, [taps - 1, taps - up] * 2)
+        actual = ops.upfirdn2d(in_format(x.to(device), memory_format), f, up, down, [taps - 1, taps - up] * 2)
     assert_near(actual, torch.from_numpy(np.ascontiguousarray(expected)))
 
 
-@pytest.mark.parametrize("layout", ["contiguous", "channels-last"])
+@pytest.mark.parametrize("memory_format", ["contiguous", "channels-last"])
 @pytest.mark.parametrize("op", [ops.upsample2d, ops.downsample2d])
-def test_a_tall_image_in_its_own_layout(device, op, layout):
+def test_a_tall_image_in_its_own_memory_format(device, op, memory_format):
     x = random(1, 3, 301, 45)
-    assert_matches(op, {"x": x}, device, layout)
-    assert op(laid_out(x.to(device), layout)).is_contiguous() == (layout == "contiguous")
+    assert_matches(op, {"x": x}, device, memory_format)
+    assert op(in_format(x.to(device), memory_format)).is_contiguous() == (memory_format == "contiguous")

@@ -14,7 +14,8 @@ from packaging.requirements import Requirement
 
 from fastfill.deploy.diagnostics import _extras
 from fastfill.errors import InputError, extras, install_line, require
-from fastfill.ops import gpu
+from fastfill.ops.gpu import card
+from fastfill.ops.status import status
 
 
 @pytest.fixture(scope="module")
@@ -73,9 +74,9 @@ def test_arm_linux_is_not_asked_for_jpeglib_which_cannot_be_installed_there(dist
 def test_doctor_advises_nothing_on_windows_that_is_only_for_linux(install_on, monkeypatch):
     install_on("win32", "AMD64")
     monkeypatch.setitem(sys.modules, "fastfill._cuda", None)
-    monkeypatch.setattr(gpu.card, "triton_version", lambda: None)
+    monkeypatch.setattr(card, "triton_version", lambda: None)
     with mock.patch.object(sys, "platform", "win32"):
-        report = gpu.status()
+        report = status()
     assert not any("install" in report[row] for row in ("CUDA kernels", "Triton kernels"))
     assert _extras()["extra dali"] == "not available on this platform"
 

@@ -10,7 +10,7 @@ from fastfill import ops
 from fastfill.models.config import GatedConfig
 from fastfill.models.gated import GatedGenerator
 from fastfill.models.generator import Generator
-from fastfill.runtime import cpu_replay as tapes
+from fastfill.runtime import cpu_replay
 from fastfill.runtime.pytorch import TorchRuntime
 
 NETWORKS = {
@@ -28,7 +28,7 @@ def test_a_tape_gives_the_networks_result_for_new_inputs_and_new_weights(name, b
     network, calls = NETWORKS[name](), []
     runtime = TorchRuntime(network, "cpu")
     network.register_forward_hook(lambda *_: calls.append(1))
-    for _ in range(tapes.RECORDED_PASS + 2):
+    for _ in range(cpu_replay.RECORDED_CALL + 2):
         for weight in network.parameters():
             weight.data += 0.1 * torch.randn_like(weight)
         guide = torch.randint(3, (2, 3, 21, 34), dtype=torch.uint8)
@@ -36,7 +36,7 @@ def test_a_tape_gives_the_networks_result_for_new_inputs_and_new_weights(name, b
         inputs = torch.randn(2, 3, 21, 34), (torch.rand(2, 1, 21, 34) < 0.1).float(), guide, *drawn
         with ops.use_backend(backend):
             assert torch.equal(runtime(*inputs), network.forward(*inputs))
-    assert len(calls) == tapes.RECORDED_PASS + 2 * (backend == "reference")
+    assert len(calls) == cpu_replay.RECORDED_CALL + 2 * (backend == "reference")
 
 
 @torch.no_grad()
@@ -64,7 +64,7 @@ def test_a_tape_tells_equal_inputs_apart_and_frees_what_is_spent():
         made.append(weakref.ref(y.untyped_storage()))
         return y
 
-    tape, one = tapes.Tape(), torch.ones(2)
+    tape, one = cpu_replay.Tape(), torch.ones(2)
     assert tape.record(lambda a, b: torch.cat([watch(watch(watch(a))), b]), [one, one]).tolist() == [4, 4, 1, 1]
     assert tape(0 * one, 7 * one).tolist() == [3, 3, 7, 7]
 
@@ -76,7 +76,7 @@ def test_a_tape_follows_views_and_writes_in_place():
         y[0, 0, 0] = a[0, 0, 1]
         return ops.bias_act(y, act=ops.RELU).flatten()[3:]
 
-    tape, both = tapes.Tape(), torch.randn(1, 4, 5, 6)
+    tape, both = cpu_replay.Tape(), torch.randn(1, 4, 5, 6)
     tape.record(run, [both[:, :3], both[:, 1:]])
     a, b = torch.randn(2, 1, 4, 5, 6)[:, :, :3]
     assert torch.equal(tape(a, b), run(a, b))
@@ -85,7 +85,7 @@ def test_a_tape_follows_views_and_writes_in_place():
 @torch.no_grad()
 def test_a_weight_that_moves_is_followed_and_threads_share_a_tape():
     weight, images = torch.nn.Parameter(torch.randn(4, 3, 3, 3)), list(torch.randn(12, 1, 3, 20, 20))
-    taped = tapes.Taped(lambda x: ops.conv2d(x.sin(), weight[1:]))
+    taped = cpu_replay.Taped(lambda x: ops.conv2d(x.sin(), weight[1:]))
     for x in images:
         weight.data = torch.randn_like(weight)
         assert_near(taped(x), torch.conv2d(x.sin(), weight[1:], padding=1))
@@ -98,15 +98,15 @@ def test_a_tape_is_not_replayed_under_autocast():
     def run(x):
         return ops.bias_act((x @ x).float(), act=ops.RELU)
 
-    taped, x = tapes.Taped(run), torch.randn(1, 2, 40, 40)
-    for casting in [False] * (tapes.RECORDED_PASS + 1) + [True] * (tapes.RECORDED_PASS + 1) + [False]:
+    taped, x = cpu_replay.Taped(run), torch.randn(1, 2, 40, 40)
+    for casting in [False] * (cpu_replay.RECORDED_CALL + 1) + [True] * (cpu_replay.RECORDED_CALL + 1) + [False]:
         with torch.autocast("cpu", enabled=casting):
             assert torch.equal(taped(x), run(x))
 
 
 def test_sizes_that_do_not_come_again_take_no_more_and_more_memory():
-    taped = tapes.Taped(torch.neg)
-    for size in range(2 * tapes.MOST_TAPES):
-        for _ in range(tapes.RECORDED_PASS):
+    taped = cpu_replay.Taped(torch.neg)
+    for size in range(2 * cpu_replay.MAX_TAPES):
+        for _ in range(cpu_replay.RECORDED_CALL):
             assert taped(torch.ones(size)).sum() == -size
-    assert taped._tapes.cache_info().currsize == tapes.MOST_TAPES
+    assert taped._tapes.cache_info().currsize == cpu_replay.MAX_TAPES

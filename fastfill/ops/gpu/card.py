@@ -7,20 +7,20 @@ import importlib.util
 import json
 import os
 import re
-import statistics
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
-from fastfill.kernels import layout
+from fastfill.kernels import tiles
 
 
 class Findings:
-    """A file with a line for each ranking of candidates and each dropped one. Many processes may append to it."""
+    """Keeps each ranking of candidates and each dropped kernel as a line of a file. Processes may share the file."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -62,6 +62,8 @@ class Findings:
 
 
 class Card:
+    """Times work on one GPU, and knows which kernels can run on it."""
+
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.name = torch.cuda.get_device_name(device)
@@ -75,7 +77,7 @@ class Card:
         self.tried: set[str] = set()  # the shapes that had a trial in this process
 
     def current(self) -> AbstractContextManager[Any]:
-        """Triton launches on the current device, whichever one its arguments are on."""
+        """Make this the current device, on which Triton launches whichever one its arguments are on."""
         return nullcontext() if self.device.index == torch.cuda.current_device() else torch.cuda.device(self.device)
 
     def capturing(self) -> bool:
@@ -85,18 +87,18 @@ class Card:
         torch.cuda.current_stream(self.device).synchronize()
 
     def milliseconds(self, work: Callable[[], object]) -> float:
-        """The GPU's own time for `work`, which is what counts under a CUDA graph or a full queue."""
+        """Measure the GPU's own time for `work`, which is what counts under a CUDA graph or a full queue."""
         work()
-        ballast = torch.empty(64 << 20, dtype=torch.uint8, device=self.device)
-        laps = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(5)]
-        for start, stop in laps:
+        filler = torch.empty(64 << 20, dtype=torch.uint8, device=self.device)
+        events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(5)]
+        for start, stop in events:
             for _ in range(16):  # keeps the GPU busy until Python has enqueued the work
-                ballast.zero_()
+                filler.zero_()
             start.record()
             work()
             stop.record()
         self.wait()
-        return statistics.median(start.elapsed_time(stop) for start, stop in laps)
+        return float(np.median([start.elapsed_time(stop) for start, stop in events]))
 
 
 @functools.cache
@@ -105,6 +107,7 @@ def card_for(device: torch.device) -> Card:
 
 
 def cache_folder() -> Path:
+    """Return the folder for what is tuned or built on this machine."""
     shared = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111 (Path's raises with no home)
     return Path(os.environ.get("FASTFILL_CACHE") or Path(shared, "fastfill"))
 
@@ -116,11 +119,10 @@ def triton_version() -> str | None:
 
 
 def _software() -> str:
-    """A digest of everything whose change makes findings stale."""
+    """Return a digest of everything whose change makes findings stale."""
     digest = hashlib.sha256(f"{torch.__version__} {torch.backends.cudnn.version()} {triton_version()}".encode())
     here = Path(__file__).parent
-    for path in sorted(
-        [*here.glob("*.py"), *Path(layout.__file__).parent.glob("*.py"), *here.parents[1].glob("_cuda*.so")]
-    ):
+    sources = [*here.glob("*.py"), here.parent / "table.py", *Path(tiles.__file__).parent.glob("*.py")]
+    for path in sorted([*sources, *here.parents[1].glob("_cuda*.so")]):
         digest.update(path.read_bytes())
     return digest.hexdigest()[:12]

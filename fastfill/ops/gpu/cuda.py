@@ -1,29 +1,14 @@
 """The launchers of `csrc/cuda`. Tensors cross as DLPack capsules, and PyTorch allocates all memory."""
 
-import importlib
-import sys
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.dlpack import to_dlpack
 
-from fastfill.kernels import layout
-from fastfill.ops import backend
-from fastfill.ops.epilogue import NO_EPILOGUE
-from fastfill.ops.upfirdn import by_axis, output_shape
-from fastfill.ops.upfirdn import layout as upfirdn_layout
-
-
-def native() -> Any:
-    try:
-        return importlib.import_module("fastfill._cuda")
-    except ImportError as error:
-        if sys.platform != "linux":
-            raise ImportError("the CUDA kernels are built only on Linux, so PyTorch runs their ops") from None
-        fix = f"set FASTFILL_CUDA=1, which builds them even where no GPU is seen, and {backend.REINSTALL}"
-        raise ImportError(f"the CUDA kernels are missing ({backend.why_missing('_cuda', error)}); {fix}") from None
+from fastfill.kernels import memory_format
+from fastfill.kernels.arguments import NO_EPILOGUE, Epilogue, Resampling, upfirdn_format
+from fastfill.ops.extensions import load_cuda
 
 
 def _stream(x: Tensor) -> int:
@@ -34,50 +19,41 @@ def _lend(*tensors: Tensor | None) -> list[Any]:
     return [None if t is None else to_dlpack(t.resolve_neg()) for t in tensors]
 
 
-def _tail(tail: Sequence[Any], dtype: torch.dtype) -> tuple[Any, ...]:
-    dtypes = dtype if layout.is_map(tail[0]) else torch.float32, torch.float32, torch.float32, dtype, dtype
-    return *_lend(*map(layout.pixels, tail, dtypes)), *tail[5:]
+def _lend_epilogue(epilogue: Epilogue, dtype: torch.dtype) -> tuple[Any, ...]:
+    scale, noise, bias, add, skip, act = memory_format.epilogue(epilogue, dtype)
+    return *_lend(scale, noise, bias, add, skip), *act
 
 
-def pointwise(x: Tensor, *tail: Any) -> Tensor:
-    out = layout.empty(x.shape, x)
-    native().pointwise(*_lend(layout.pixels(x, x.dtype), out), _tail(tail, x.dtype), _stream(x))
+def pointwise(x: Tensor, epilogue: Epilogue) -> Tensor:
+    out = memory_format.empty(x.shape, x)
+    load_cuda().pointwise(*_lend(memory_format.pixels(x, x.dtype), out), _lend_epilogue(epilogue, x.dtype), _stream(x))
     return out
 
 
-def upfirdn(
-    x: Tensor,
-    f: Tensor,
-    up: Sequence[int],
-    down: Sequence[int],
-    pad: Sequence[int],
-    flip: bool,
-    gain: float,
-    *tail: Any,
-) -> Tensor:
-    memory_format = upfirdn_layout(x, *tail)
+def upfirdn(x: Tensor, f: Tensor, resampling: Resampling, epilogue: Epilogue) -> Tensor:
+    out_format = upfirdn_format(x, epilogue)
 
-    def run(x: Tensor, f: Tensor, geometry: Sequence[Any], gain: float, tail: Sequence[Any]) -> Tensor:
-        out = torch.empty(output_shape(x, f, *geometry), dtype=x.dtype, device=x.device, memory_format=memory_format)
+    def run(x: Tensor, f: Tensor, resampling: Resampling, epilogue: Epilogue) -> Tensor:
+        out = torch.empty(resampling.output_shape(x, f), dtype=x.dtype, device=x.device, memory_format=out_format)
         taps = f.new_empty(f.shape[0] * f.shape[-1])
-        native().upfirdn(*_lend(x, f, out, taps), *geometry, flip, gain, _tail(tail, x.dtype), _stream(x))
+        load_cuda().upfirdn(*_lend(x, f, out, taps), *resampling, _lend_epilogue(epilogue, x.dtype), _stream(x))
         return out
 
-    if memory_format == torch.channels_last:
-        x = layout.pixels(x, x.dtype)
-    *before, (f, *geometry) = by_axis(f, up, down, pad)
-    for taps, *across in before:
-        x = run(x, taps, across, 1.0, NO_EPILOGUE)
-    return run(x, f, geometry, gain, tail)
+    if out_format == torch.channels_last:
+        x = memory_format.pixels(x, x.dtype)
+    *before, (f, resampling) = resampling.stages(f)
+    for taps, stage in before:
+        x = run(x, taps, stage, NO_EPILOGUE)
+    return run(x, f, resampling, epilogue)
 
 
 def _crop(image: Tensor, boxes: Tensor, patches: Tensor, adjoint: bool) -> Tensor:
     (n, c, height, width), size = image.shape, patches.shape[2]
     between, scratch = (
         boxes.new_empty(n, c, size, width),
-        boxes.new_empty(n, native().crop_scratch(height, width, size)),
+        boxes.new_empty(n, load_cuda().crop_scratch(height, width, size)),
     )
-    native().crop(*_lend(image, boxes, patches, between, scratch), adjoint, _stream(image))
+    load_cuda().crop(*_lend(image, boxes, patches, between, scratch), adjoint, _stream(image))
     return image if adjoint else patches
 
 
