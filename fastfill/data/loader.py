@@ -55,14 +55,15 @@ def batches(
     """
     device = torch.empty(0, device=device).device  # with its index
     # Small batches are made several at a time, or the cost of calling each tensor operation would outweigh its work.
+    # Larger groups spread that cost further, and hold more memory.
     max_samples, max_pixels = (256, 2**23) if device.type == "cuda" else (32, 2**19)
     group_size = max(1, min(max_samples, max_pixels // config.size**2) // batch)
     offsets = [step * world * batch + slot for step in range(group_size) for slot in range(batch)]
     starts = range(start + rank * batch, sys.maxsize, group_size * world * batch)
     decoder = _decoder(config, len(offsets), device)
     reads = _Reads(Reader(dataset, config, seed, decode=decoder is None), offsets)
-    groups = map(_Assembler(dataset, config, seed, device, decoder), map_in_workers(reads, starts, config.workers))
-    groups = _prefetch(groups, device) if device.type == "cuda" else groups
+    assembled = map(_Assembler(dataset, config, seed, device, decoder), map_in_workers(reads, starts, config.workers))
+    groups = _prefetch(assembled, device) if device.type == "cuda" else assembled
     return (Batch(*parts) for group in groups for parts in zip(*(x.split(batch) for x in group), strict=True))
 
 

@@ -18,7 +18,7 @@ from fastfill.io.images import DECODER_ERRORS
 Streams = Sequence[np.random.Generator]
 
 TRIES = 8  # draws of one mask, after which the last is kept whatever its area
-SILHOUETTE = 128  # px
+SILHOUETTE = 128  # side of a stored shape in pixels; a larger one keeps finer outlines, and costs device memory
 
 
 class Masks:

@@ -70,7 +70,6 @@ def fit(
             held_out = Dataset.open(validation_paths) if validation_paths else None
             with open_run(folder, combined, dataset, held_out, cluster, reporter) as loop:
                 finished = loop.run(dataset)
-            cluster.ranks.gather(None)  # once one rank has exited, a launcher may kill the one that is still saving
     except torch.OutOfMemoryError as error:
         raise InputError("out of memory; a smaller `micro_batch` trains the same batch in less memory") from error
     except OSError as error:

@@ -62,6 +62,8 @@ def open_run(
         if pretrained:
             loop.save(validate=True)  # the model to beat
         yield loop
+        # Wait while signals are still caught: once one rank has exited, a launcher may kill the one that is saving.
+        cluster.ranks.gather(None)
 
 
 def _configure(settings: Settings, saved: Record | None) -> tuple[TrainConfig, Any]:

@@ -10,9 +10,9 @@ from torch import Tensor
 from fastfill.io.categories import THINGS
 from fastfill.models.segmenter import FINE, Prediction, by_cell, centres
 
-BACKGROUND = 255  # the class of what lies between the things, in a image that labels no stuff
+BACKGROUND = 255  # the class of what lies between the things, in an image that labels no stuff
 IDS = 1024  # segment ids are folded into this range, of which the upper half is for pasted things
-KERNELS = 48  # cells per image that are sampled for the mask loss
+KERNELS = 48  # cells per image that are sampled for the mask loss; more lower its variance, and cost memory
 ZOOM, STRETCH, ROTATION = (0.75, 1.5), 0.15, 0.15  # at full strength: a range, a log ratio and radians
 VISIBLE = 0.2  # a thing with less than this fraction outside the hole cannot be predicted, and counts as void
 
@@ -79,9 +79,8 @@ def _area(ids: Tensor) -> Tensor:
 def drop_hidden(labels: Labels, hole: Tensor) -> Labels:
     """Make void the things that `hole` [N, 1, S, S] covers."""
     seen = 1 - F.interpolate(hole, labels.ids.shape[1:], mode="nearest-exact")[:, 0]
-    hidden = (
-        (_segment_sums(labels.ids, seen) < VISIBLE * _area(labels.ids)) & (labels.ids > 0) & (labels.classes <= THINGS)
-    )
+    covered = _segment_sums(labels.ids, seen) < VISIBLE * _area(labels.ids)
+    hidden = covered & (labels.ids > 0) & (labels.classes <= THINGS)
     return Labels(*(x.masked_fill(hidden, 0) for x in labels))
 
 
@@ -112,7 +111,7 @@ def segmenter_losses(prediction: Prediction, labels: Labels) -> dict[str, Tensor
     index = (cell.classes - 1).clamp(0, log_probabilities.shape[3] - 1)[..., None, None].expand(-1, -1, 2, 1)
     any_stuff, labelled = log_probabilities[..., THINGS:].logsumexp(3), log_probabilities.gather(3, index)[..., 0]
     log_likelihood = torch.where(cell.classes[..., None] == BACKGROUND, any_stuff, labelled)
-    # Small segments and the batch's rare classes weigh more.
+    # Small segments and the batch's rare classes weigh more. Exponents of -1 would make them count equally.
     weights = (cell.classes > 0) * fraction * cell_counts**-0.4
     frequency = _segment_sums(cell.classes.view(1, -1), weights.view(1, -1)).view_as(weights)
     terms = {"classes": _mean(-log_likelihood.mean(2), weights * (frequency + 1) ** -0.3)}
