@@ -2,7 +2,7 @@
 
     python experiments/static.py data/static-camera/highway data/static-camera/HallAndMonitor -o runs/static
 
-A scene is a folder with input/ and groundtruth/, as in CDnet. `fastfill paste-static` makes synthetic frames from its
+A scene is a folder with input/ and groundtruth/, as in CDnet. `generate_static` makes synthetic frames from its
 first frames, without their ground truth. A small segmenter trains on those alone, and is scored on the later real
 frames. Finished runs are kept in the output folder, so the same command again resumes.
 """
@@ -11,6 +11,7 @@ import argparse
 import json
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import cv2
@@ -19,10 +20,13 @@ import static_segmenter
 import torch
 from PIL import Image
 
-from fastfill.cli import app
+from fastfill.cli.console import reporting
 from fastfill.io.files import atomic
+from fastfill.paste import generate_static
+from fastfill.paste.config import BLENDS
 from fastfill.paste.static.camera import fit_background
 from fastfill.paste.static.footage import MOVING, SHADOW, Footage, pair_masks
+from fastfill.train import fit
 
 Segment = Callable[[np.ndarray], np.ndarray]
 
@@ -35,11 +39,6 @@ PASTED = {
     "bundled": "Inpainting, bundled model",
     "gated": "Inpainting, `gated`",
 }
-
-
-def fastfill(*words: object) -> None:
-    if status := app([str(word) for word in words], standalone_mode=False):
-        raise SystemExit(status)
 
 
 def labelled(folder: Path, start: int = 0) -> tuple[np.ndarray, np.ndarray]:
@@ -72,13 +71,16 @@ def unsupervised(scene: Path, row: str, split: int, empty: Path | None) -> Segme
 
 def trained(scene: Path, row: str, seed: int, args: argparse.Namespace, empty: Path | None) -> Segment:
     folder = args.out / scene.name
-    paste = ("paste-static", scene, "--stop", args.split, *(("--background", empty) if empty else ()))
-    blend: tuple[object, ...] = () if row == "bundled" else ("--blend", row)
-    if row == "gated":  # one inpainter serves all seeds
-        fastfill(*paste, "-o", folder / "real", "--scene-only")
-        fastfill("train", folder / "real" / "scene", "-o", folder / "gated", "--config", args.gated)
-        blend = ("--model", folder / "gated")
-    fastfill(*paste, "-o", folder / f"{row}-{seed}", "--count", args.count, "--seed", seed, *blend)
+    paste = partial(generate_static, scene, stop=args.split, background=empty)
+    with reporting() as progress:
+        model = None
+        if row == "gated":  # one inpainter serves all seeds
+            real = paste(folder / "real", scene_only=True).scene
+            if not (run := fit(real, folder / "gated", args.gated, progress=progress)).finished:
+                raise KeyboardInterrupt
+            model = run.model
+        blend = row if row in BLENDS else "inpaint"
+        paste(folder / f"{row}-{seed}", count=args.count, seed=seed, blend=blend, model=model, progress=progress)
     return static_segmenter.train(*labelled(folder / f"{row}-{seed}"), args.steps, seed).segment
 
 

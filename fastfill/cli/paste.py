@@ -1,7 +1,7 @@
 """fastfill paste"""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Option
@@ -75,7 +75,7 @@ def paste(
 
     The same command again resumes, and a higher --count adds scenes. For several GPUs, start it with torchrun.
     """
-    options = context.params | {"blend": blend or DEFAULT.blend}
+    options: dict[str, Any] = context.params | {"blend": blend or DEFAULT.blend}
     del options["settings"]
     config = PasteConfig(**{name: options.pop(name) for name in vars(DEFAULT)})
     check_job(out, options, config, shard)  # before the wait for PyTorch

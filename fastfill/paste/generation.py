@@ -110,7 +110,11 @@ def _claim(output: "PasteOutput", settings: dict[str, Any], ranks: Ranks, report
     from fastfill.paste.fingerprints import ContentDigests
 
     dataset = output.dataset
-    named = {"objects": dataset.objects, "backgrounds": dataset.backgrounds, "distractors": dataset.distractors}
+    named: dict[str, Any] = {
+        "objects": dataset.objects,
+        "backgrounds": dataset.backgrounds,
+        "distractors": dataset.distractors,
+    }
     sources = {name: source.images for name, source in named.items() if source is not None}
     for note in dict.fromkeys(chain.from_iterable(images.notes for images in sources.values())):
         reporter.say(note)

@@ -38,7 +38,7 @@ class Cutout:
     pixels: np.ndarray
     """uint8 [h, w, 4], tight, with the colours multiplied by alpha. It is reduced to the most that a scene can show."""
     side: int
-    """The longer side in its photo."""
+    """The longer side in its source image."""
     category: str
 
     @property

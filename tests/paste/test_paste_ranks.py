@@ -1,5 +1,6 @@
 """Two ranks under torchrun write what one process writes. One launch does all the jobs, since it takes seconds."""
 
+import os
 import pickle
 import shutil
 from pathlib import Path
@@ -56,7 +57,8 @@ def test_two_ranks_write_what_one_process_writes(tmp_path, monkeypatch):
     shutil.move("two", "ranks")
     assert first["results"] == second["results"] == jobs("two") and contents("ranks") == contents("two")
     assert journals == [8, 4] and first["results"]["shard"].missing == 10
-    assert sum("cut.jpg" in event.message for event in first["events"]) <= 3 and first["results"]["whole"].faults
+    faults = [fault for job in ("shard", "begun", "whole") for fault in first["results"][job].faults]
+    assert sum("cut.jpg" in event.message for event in first["events"]) == len(faults) > 0
     assert first["events"] and first["read"] and not second["events"] and not second["read"]
 
     assert first["refusal"] == second["refusal"] and "contents of the backgrounds" in first["refusal"]
@@ -66,6 +68,4 @@ def test_two_ranks_write_what_one_process_writes(tmp_path, monkeypatch):
 
 
 if __name__ == "__main__":
-    import os
-
     as_rank(int(os.environ["RANK"]))
