@@ -32,7 +32,7 @@ def strides(t: Tensor, unit: int = 1) -> tuple[int, int]:
 
 
 def is_pixels(t: Tensor) -> bool:
-    """Return whether channels are adjacent and pixels evenly spaced, as in (a channel slice of) channels-last."""
+    """Return whether channels are adjacent and pixels evenly spaced, as in channels-last or a slice of channels."""
     _, c, h, w = t.shape
     _, channel, row, pixel = t.stride()
     return (c == 1 or channel == 1) and (h == 1 or w == 1 or row == w * pixel) and not t.is_neg()

@@ -1,4 +1,4 @@
-"""The part of each decoder scale that matters for a hole. Leaving out the rest saves a CPU work, and changes nothing.
+"""The part of each decoder scale that matters for a hole. On a CPU the rest is skipped, with the same result.
 
 Only the spatial stream is cropped. The global stream stays whole, because demodulation sums over all of its styles.
 """

@@ -30,7 +30,7 @@ def bias_act(
     act: Activation = LINEAR,
     skip: Tensor | None = None,
 ) -> Tensor:
-    """Compute skip + act(scale * x + noise + bias + add), in one pass over x [N, C, H, W].
+    """Compute skip + act(scale * x + noise + bias + add) for x [N, C, H, W], in one kernel.
 
     `bias` is [C] or [N, C]; `scale`, `add` and `skip` may also be [N, C, H, W]; `noise` is [H, W] or [N, 1, H, W].
     """

@@ -11,8 +11,8 @@ from fastfill.models.file import save_model
 from fastfill.models.generator import Generator
 from fastfill.processes import Lock
 from fastfill.runtime.cpu_replay import Taped
-from fastfill.runtime.graphed_generator import GraphedGenerator
 from fastfill.runtime.devices import choose_device, forked_after_cuda
+from fastfill.runtime.graphed_generator import GraphedGenerator
 
 _BOX_GRID = 32  # holes that are about alike get the same box, and so share a tape
 
@@ -30,7 +30,7 @@ class TorchRuntime:
         self._slots = Lock()  # one crop occupies the whole device, so a second would only add its memory
 
     def __getstate__(self) -> bytes:
-        """Pickle the generator and the options, without tapes or graphs. `PickledByValue` says why to bytes."""
+        """Pickle the generator and the options, without tapes or graphs. `PickledByValue` explains the bytes."""
         return pickle.dumps((self.generator, *self._options))
 
     def __setstate__(self, state: bytes) -> None:
