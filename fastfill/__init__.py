@@ -9,12 +9,14 @@ if TYPE_CHECKING:
     from fastfill import metrics, ops, paste, train
     from fastfill.inpaint import Inpainter, create, load
     from fastfill.inpaint.editor import Editor
+    from fastfill.io.fill_config import FillConfig
     from fastfill.io.guide_files import read_guide
     from fastfill.io.guides import Guide
 
 __version__ = "0.3.0"
 __all__ = [
     "Editor",
+    "FillConfig",
     "Guide",
     "Inpainter",
     "InputError",
@@ -30,6 +32,7 @@ __all__ = [
 _PACKAGES = ("metrics", "ops", "paste", "train")
 _HOMES = {
     "Editor": "inpaint.editor",
+    "FillConfig": "io.fill_config",
     "Guide": "io.guides",
     "Inpainter": "inpaint",
     "create": "inpaint",

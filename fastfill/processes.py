@@ -15,6 +15,8 @@ import cv2
 import torch
 
 _OMP_PAUSE_SOFT = 1
+# This finds the OpenMP runtime that PyTorch is linked with, which the CPU kernels share.
+_pause_openmp = getattr(ctypes.CDLL(torch._C.__file__), "omp_pause_resource_all", None)
 
 _changed = threading.Condition()  # guards the three below, and the count of every `Lock`
 _holders: list[int] = []  # a thread's id for each lock that it holds
@@ -59,6 +61,12 @@ class PickledByValue:
         vars(self).update(pickle.loads(state))
 
 
+def stop_openmp_threads() -> None:
+    """End OpenMP's worker threads, where its runtime can. The next parallel region starts new ones."""
+    if _pause_openmp:
+        _pause_openmp(_OMP_PAUSE_SOFT)
+
+
 def _before_fork() -> None:
     thread = threading.get_ident()
     _changed.acquire()
@@ -66,8 +74,7 @@ def _before_fork() -> None:
     _changed.wait_for(lambda: set(_holders) <= set(_forking))
     _restore.callback(cv2.setNumThreads, cv2.getNumThreads())
     cv2.setNumThreads(1)
-    if _pause_openmp:
-        _pause_openmp(_OMP_PAUSE_SOFT)
+    stop_openmp_threads()
 
 
 def _after_fork_in_parent() -> None:
@@ -87,6 +94,4 @@ def _after_fork_in_child() -> None:
 
 
 if hasattr(os, "register_at_fork"):
-    # This finds the OpenMP runtime that PyTorch is linked with, which the CPU kernels share.
-    _pause_openmp = getattr(ctypes.CDLL(torch._C.__file__), "omp_pause_resource_all", None)
     os.register_at_fork(before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child)

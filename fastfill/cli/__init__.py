@@ -15,10 +15,9 @@ from fastfill.cli.latency import latency
 from fastfill.cli.paste import paste
 from fastfill.cli.paste_static import paste_static
 from fastfill.cli.serve import serve
-from fastfill.cli.startup import own_pixel_limit
 from fastfill.cli.train import train
 from fastfill.errors import InputError
-from fastfill.io.files import clean_termination
+from fastfill.io.pixel_limit import own_pixel_limit
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(fill)
@@ -38,8 +37,6 @@ app.command()(doctor)
 def root(context: typer.Context) -> None:
     """Train, run and deploy guided image inpainting."""
     context.with_resource(own_pixel_limit())
-    if context.invoked_subcommand in ("annotate", "paste", "paste-static"):  # which write on several threads
-        context.with_resource(clean_termination())
 
 
 def main() -> None:

@@ -1,11 +1,13 @@
 """What the commands say to the user. It goes to stderr, which leaves stdout to results."""
 
+import functools
 import os
 import re
 import sys
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
 
 from fastfill.io.files import naming
 from fastfill.progress import Callback, Event
@@ -30,14 +32,14 @@ def show(result: str) -> None:
 
 
 def describe(error: Exception) -> str:
-    """An error's cause in one line."""
+    """Return an error's cause in one line."""
     named = isinstance(error, OSError) and (error.filename2 or error.filename)
     text = f"{named}: {error.strerror}" if isinstance(error, OSError) and named else str(error)
     return " ".join(text.splitlines())
 
 
 def hush_transformers() -> None:
-    """Call before it is imported. Its reports list weights that go unused; missing ones are an error of ours."""
+    """Silence transformers, before it is imported. It would list unused weights; we refuse missing ones ourselves."""
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     if not sys.stderr.isatty():  # in a terminal, a download is worth its bar
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
@@ -46,53 +48,36 @@ def hush_transformers() -> None:
 @contextmanager
 def reporting() -> Iterator[Callback]:
     """Yield a job's `progress` callback. A task gets a bar in a terminal, and in a log a line for each tenth."""
-    from rich.console import Console
-    from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn, TimeRemainingColumn
-
-    console, tasks, logged = Console(stderr=True), dict[str, TaskID](), dict[str, tuple[int, float]]()
-    columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn(), TimeRemainingColumn()
-    bar = Progress(*columns, TextColumn("{task.fields[status]}", markup=False), console=console, transient=True)
-
-    def report(event: Event) -> None:
-        if not event.task:
-            say(event.message)
-        elif console.is_terminal:
-            bar.start()
-            if event.task not in tasks:
-                tasks[event.task] = bar.add_task(event.task, status="")
-            bar.update(tasks[event.task], completed=event.done, total=event.total, status=event.message)
-        else:
-            tenth, now = int(10 * event.done / (event.total or 1)), time.monotonic()
-            last, then = logged.setdefault(event.task, (tenth, now))
-            if tenth > last or now - then > LOG_SECONDS:
-                logged[event.task] = tenth, now
-                count = f"{event.done:,}/{event.total:,}" if isinstance(event.done, int) else f"{tenth}0%"
-                say(f"{event.task} {count} {event.message}".rstrip())
-
-    try:
-        yield report
-    finally:
-        if tasks:
-            bar.stop()
+    with ExitStack() as stack:
+        advance = _bars(stack) if sys.stderr.isatty() else _log_lines()
+        yield lambda event: advance(event) if event.task else say(event.message)
 
 
-@contextmanager
-def progress(total: int, shown: bool) -> Iterator[Callable[[], object]]:
-    """Yields the function that counts a photo: on a bar in a terminal, and with a line each tenth in a log."""
-    if not shown:
-        yield lambda: None
-        return
-    from rich.console import Console
-    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
+def _bars(stack: ExitStack) -> Callback:
+    @functools.cache
+    def display() -> Any:  # on first use, since most fills have no task and importing rich takes time
+        from rich.console import Console
+        from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
-    console = Console(stderr=True)
-    columns = BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
-    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
-        task = bar.add_task("", total=total)
+        name, status = (TextColumn(text, markup=False) for text in ("{task.description}", "{task.fields[status]}"))
+        columns = name, BarColumn(), TaskProgressColumn(), TimeRemainingColumn(), status
+        return stack.enter_context(Progress(*columns, console=Console(stderr=True), transient=True))
 
-        def advance() -> None:
-            bar.advance(task)
-            if not console.is_terminal and (done := int(bar.tasks[0].completed)) % -(-total // 10) == 0:
-                say(f"{done}/{total}")
+    bar = functools.cache(lambda task: display().add_task(task, status=""))
+    return lambda event: display().update(
+        bar(event.task), completed=event.done, total=event.total, status=event.message
+    )
 
-        yield advance
+
+def _log_lines() -> Callback:
+    logged = dict[str, tuple[int, float]]()  # the tenth and the time of each task's last line
+
+    def advance(event: Event) -> None:
+        fraction, now = event.done / (event.total or 1), time.monotonic()
+        tenth, then = logged.setdefault(event.task, (int(10 * fraction), now))
+        if int(10 * fraction) > tenth or now - then > LOG_SECONDS:
+            logged[event.task] = int(10 * fraction), now
+            count = f"{event.done:,}/{event.total:,}" if isinstance(event.done, int) else f"{fraction:.0%}"
+            say(f"{event.task} {count} {event.message}".rstrip())
+
+    return advance

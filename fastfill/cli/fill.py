@@ -1,6 +1,5 @@
 """fastfill fill"""
 
-from contextlib import nullcontext
 from enum import Enum
 from pathlib import Path
 from typing import Annotated
@@ -84,8 +83,7 @@ def fill(
         raise typer.Exit(2) from None  # as for any other wrong option
     # These are the steps of `Inpainter.fill_folder`, with the model loaded only once the files are known to be good.
     files = FillFiles(image, mask, out, config, guide)
-    shown = reporting() if files.from_folder else nullcontext(lambda event: say(event.message))  # no bar to import
-    with join(files.job) as ranks, shown as progress:
+    with join(files.job) as ranks, reporting() as progress:
         with loading():
             hush_transformers()
             from fastfill.inpaint.folders import FolderFiller

@@ -8,18 +8,6 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def own_pixel_limit() -> Iterator[None]:
-    """Let `data.photos.MAX_PIXELS` stand in for Pillow's lower limit."""
-    from PIL import Image
-
-    before, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
-    try:
-        yield
-    finally:
-        Image.MAX_IMAGE_PIXELS = before
-
-
-@contextmanager
 def loading() -> Iterator[None]:
     """For the imports and models that a command keeps to its end, which the garbage collector then never visits.
 

@@ -5,22 +5,22 @@ from __future__ import annotations
 import logging
 import os
 import warnings
-from dataclasses import fields, replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 import torch
 from PIL import Image
 
-from fastfill.errors import InputError
 from fastfill.inpaint.crops import Crop
 from fastfill.inpaint.filling import fill_photo
 from fastfill.io.arrays import as_hole, as_photo
 from fastfill.io.guides import Guide
 from fastfill.io.images import Photo
+from fastfill.io.pixel_limit import own_pixel_limit
 from fastfill.progress import Callback
 from fastfill.ranks import join
 from fastfill.runtime import Runtime
+from fastfill.settings import with_settings
 
 if TYPE_CHECKING:
     from fastfill.inpaint.folders import FillResult
@@ -59,6 +59,7 @@ class Inpainter:
         """Fill the bool [H, W] `hole` in a decoded file, as `filling.fill_photo` describes."""
         return fill_photo(self.runtime, photo, hole, guide, seed, solid)
 
+    @own_pixel_limit()
     def fill_folder(
         self,
         photos: str | os.PathLike[str],
@@ -84,9 +85,7 @@ class Inpainter:
         from fastfill.io.fill_config import FillConfig
         from fastfill.io.fill_files import FillFiles
 
-        if unknown := settings.keys() - {field.name for field in fields(FillConfig)}:
-            raise InputError(f"fill_folder has no setting {min(unknown)!r}")
-        files = FillFiles(photos, masks, out, replace(config or FillConfig(), **settings), guides)
+        files = FillFiles(photos, masks, out, with_settings(config or FillConfig(), settings), guides)
         with join(files.job, distributed) as ranks:
             device = device or ranks.device(None if self.runtime.on_gpu else "cpu")
             return FolderFiller(files, self.runtime, device).run(ranks, progress)

@@ -19,8 +19,8 @@ from fastfill.io.formats import heif, tiff, webp
 from fastfill.io.formats.jpeg import JpegSource
 from fastfill.io.metadata import clean_info, read_exif
 from fastfill.io.orientation import Orientation
+from fastfill.io.pixel_limit import MAX_PIXELS
 
-MAX_PIXELS = 256_000_000
 SUFFIXES = {
     ".jpg": "JPEG", ".jpeg": "JPEG", ".jpe": "JPEG", ".jfif": "JPEG", ".png": "PNG", ".webp": "WEBP",
     ".tif": "TIFF", ".tiff": "TIFF", ".bmp": "BMP", ".gif": "GIF",

@@ -3,7 +3,6 @@
 import os
 import zlib
 from collections.abc import Iterable
-from dataclasses import fields, replace
 from itertools import chain
 from operator import itemgetter
 from pathlib import Path
@@ -14,6 +13,7 @@ import torch
 from fastfill.data.datasets import Dataset
 from fastfill.errors import InputError
 from fastfill.inpaint import Inpainter, load
+from fastfill.io.pixel_limit import own_pixel_limit
 from fastfill.metrics.cases import Cases, Export, SavedFills, Tool, filler
 from fastfill.metrics.config import EvaluateConfig, PathLike
 from fastfill.metrics.holes import HoleScores
@@ -24,8 +24,10 @@ from fastfill.progress import Callback, Reporter
 from fastfill.ranks import Ranks, join
 from fastfill.runtime.devices import choose_device
 from fastfill.runtime.pytorch import TorchRuntime
+from fastfill.settings import with_settings
 
 
+@own_pixel_limit()
 def evaluate(
     datasets: PathLike | Iterable[PathLike],
     model: Inpainter | PathLike | None = None,
@@ -42,9 +44,7 @@ def evaluate(
     and by default the bundled one. `settings` replace fields of `config`. Under torchrun or Slurm the ranks divide the
     images among them, unless `distributed` is false, and each returns the result of one process.
     """
-    if unknown := settings.keys() - {field.name for field in fields(EvaluateConfig)}:
-        raise InputError(f"unknown setting {min(unknown)}")
-    config = replace(config or EvaluateConfig(), **settings)
+    config = with_settings(config or EvaluateConfig(), settings)
     config.check_model(model)
     paths = tuple(map(str, map(Path, [datasets] if isinstance(datasets, str | os.PathLike) else datasets)))
     dataset = Dataset.open(paths, config.photos)

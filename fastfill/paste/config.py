@@ -6,9 +6,9 @@ import operator
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from fastfill.errors import InputError
 
@@ -74,16 +74,6 @@ class StaticConfig:
 
     def __post_init__(self) -> None:
         _check_fields(self, _STATIC_RULES)
-
-
-Config = TypeVar("Config", PasteConfig, StaticConfig)
-
-
-def with_settings(config: Config, settings: Mapping[str, Any]) -> Config:
-    """Return `config` with `settings` in place of its fields."""
-    if unknown := settings.keys() - {field.name for field in fields(config)}:
-        raise InputError(f"unknown setting {min(unknown)}")
-    return replace(config, **settings)
 
 
 def check_job(out: PathLike, sources: Mapping[str, Any], config: PasteConfig, shard: str) -> tuple[int, int]:

@@ -7,6 +7,7 @@ from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from fastfill.io.pixel_limit import own_pixel_limit
 from fastfill.paste.config import (
     MAX_SCENES,
     MAX_WORKERS,
@@ -16,10 +17,10 @@ from fastfill.paste.config import (
     checked,
     format_size,
     whole_number,
-    with_settings,
 )
 from fastfill.progress import Callback, Reporter
 from fastfill.ranks import Ranks, join
+from fastfill.settings import with_settings
 
 if TYPE_CHECKING:
     from fastfill.paste.output import PasteOutput
@@ -49,6 +50,7 @@ class PasteResult:
     """A line for each unusable source file that this call drew and left out."""
 
 
+@own_pixel_limit()
 def generate(
     objects: PathLike,
     backgrounds: PathLike,

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from fastfill.errors import InputError
+from fastfill.io.pixel_limit import own_pixel_limit
 from fastfill.progress import Callback, Reporter
 from fastfill.train.config import TrainConfig
 from fastfill.train.settings import Settings, check_early, load_settings
@@ -27,6 +28,7 @@ class FitResult:
     """The number of images that the run has trained on, earlier calls included."""
 
 
+@own_pixel_limit()
 def fit(
     datasets: PathLike | Iterable[PathLike],
     out: PathLike,

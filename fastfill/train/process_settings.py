@@ -1,6 +1,5 @@
 """The process-wide settings that training needs, made for the length of a block."""
 
-import ctypes
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -8,8 +7,7 @@ from contextlib import ExitStack, contextmanager
 import torch
 
 from fastfill.errors import require
-
-_OMP_PAUSE_SOFT = 1
+from fastfill.processes import stop_openmp_threads
 
 
 @contextmanager
@@ -33,5 +31,4 @@ def training_settings() -> Iterator[None]:
 def _flush_denormals(flush: bool) -> None:
     """PyTorch sets the mode of this thread only. OpenMP's threads inherit it as they start, so they are restarted."""
     torch.set_flush_denormal(flush)
-    if pause := getattr(ctypes.CDLL(torch._C.__file__), "omp_pause_resource_all", None):
-        pause(_OMP_PAUSE_SOFT)
+    stop_openmp_threads()

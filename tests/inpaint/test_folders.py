@@ -52,7 +52,7 @@ def test_auto_fills_as_an_editor_does(monkeypatch, method):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"sead": 1}, "no setting 'sead'"),
+        ({"sead": 1}, "unknown setting sead"),
         ({"grow": -1}, "`grow`"),
         ({"quality": 0}, "`quality`"),
         ({"format": "doc"}, "`format`"),

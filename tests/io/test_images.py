@@ -8,10 +8,10 @@ from file_helpers import PROFILE, exif_with, opened, png, saved
 from fill_helpers import box, noise
 from PIL import Image, JpegImagePlugin
 
-from fastfill.cli.startup import own_pixel_limit
 from fastfill.errors import InputError
 from fastfill.io.encoding import encode
 from fastfill.io.images import read_photo
+from fastfill.io.pixel_limit import own_pixel_limit
 
 LOSSLESS = {
     "PNG": ["1", "L", "LA", "P", "RGB", "RGBA"],

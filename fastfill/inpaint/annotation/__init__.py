@@ -18,6 +18,8 @@ from fastfill.inpaint.annotation.labelling import label
 from fastfill.inpaint.segmenters import load_segmenter, locate
 from fastfill.inpaint.threads import in_order
 from fastfill.io.categories import THINGS, class_of, name_of
+from fastfill.io.files import clean_termination
+from fastfill.io.pixel_limit import own_pixel_limit
 from fastfill.progress import Callback, Reporter
 from fastfill.ranks import join
 
@@ -42,6 +44,8 @@ class Summary:
     """Files that could not be read, each with its cause."""
 
 
+@own_pixel_limit()
+@clean_termination()  # it writes on several threads
 def annotate(
     photos: Name,
     out: Name,

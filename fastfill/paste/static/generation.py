@@ -6,9 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from fastfill.errors import InputError
-from fastfill.paste.config import MAX_WORKERS, PathLike, StaticConfig, checked, whole_number, with_settings
+from fastfill.io.pixel_limit import own_pixel_limit
+from fastfill.paste.config import MAX_WORKERS, PathLike, StaticConfig, checked, whole_number
 from fastfill.progress import Callback, Reporter
 from fastfill.ranks import join
+from fastfill.settings import with_settings
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,7 @@ class StaticResult:
     """The COCO dataset of the real frames, if `scene_only` or `fine_tune` asked for it."""
 
 
+@own_pixel_limit()
 def generate_static(
     footage: PathLike,
     out: PathLike,
