@@ -201,7 +201,8 @@ def generator(preset: str, batch: int, height: int, width: int, central: bool = 
         hole[:, :, 3 * height // 10 : 7 * height // 10, width // 5 : 4 * width // 5] = 1
         hole[:, :, [0, -1], [0, -1]] = float(not central)
         drawn = torch.randn(batch, GENERATORS[preset].latent), torch.randn(batch, 2, height, width)
-        return _network(preset), (torch.rand(batch, 3, height, width) * 2 - 1, hole, *drawn)
+        x = torch.rand(batch, 3, height, width) * 2 - 1  # before the network, which draws only when first built
+        return _network(preset), (x, hole, *drawn)
 
     pixels = height * width
     scores = (pixels / 64) ** 2 * (preset == "gated")  # its attention compares every patch with every other
