@@ -3,7 +3,7 @@
 Every kernel flushes the interpreter out of the cache, so the layers' Python is a large part of a small forward pass.
 The extension's `Tape` records the kernels by itself, and is told here of the few calls to PyTorch between them.
 
-Tapes save 26% of a whole fill on 320x240 video frames with one mask, and 15% to 19% with a logo-sized hole in 1080p.
+Tapes save 26% of a whole fill on 320x240 video frames with one mask, and 16% to 20% with a logo-sized hole in 1080p.
 On COCO images of mixed sizes they cost 1%. That is CPU time on one thread with the bundled model, recording included,
 alternating with and without tapes over 150, 100 and 190 images.
 """
