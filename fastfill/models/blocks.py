@@ -67,9 +67,12 @@ class AffineParameters(nn.Module):
         nn.init.zeros_(self.to_styles.weight)
         nn.init.zeros_(self.to_biases.weight)
 
-    def forward(self, x: Tensor, g: Tensor, region: Region) -> tuple[Tensor, Tensor]:
+    def hidden(self, x: Tensor) -> Tensor:
+        """Return t."""
+        return convolve_centred(self.first(x), self.wide.weights, self.narrow.weight, self.narrow.gain, LRELU)
+
+    def forward(self, t: Tensor, g: Tensor, region: Region) -> tuple[Tensor, Tensor]:
         """Return all of A, and B within `region`."""
-        t = convolve_centred(self.first(x), self.wide.weights, self.narrow.weight, self.narrow.gain, LRELU)
         biases = self.to_biases(region.crop(t))
         return ops.conv2d(t, self.to_styles.weight, weight_gain=self.to_styles.gain, bias=self.style(g)), biases
 
@@ -77,14 +80,15 @@ class AffineParameters(nn.Module):
 class CascadedBlock(nn.Module):
     """Computes one scale of the decoder, in which the global stream x modulates the spatial stream y.
 
-    upsample:  x = global_up(x, g) + skip
-               y = spatial_up(y, g, noise) + skip
-    forward:   A, B = affine(x, g)
-               y = lrelu(d * spatial_conv(A * y) + noise + B)
-               x = global_conv(x, g)
+    upsample:        x = global_up(x, g) + skip
+                     y = spatial_up(y, g, noise) + skip
+    advance_global:  t = affine.hidden(x)
+                     x = global_conv(x, g)
+    affine:          A, B = affine(t, g)
+    forward:         y = lrelu(d * spatial_conv(A * y) + noise + B)
 
-    These are two calls so that the skip and the coarser streams can be freed between them. x and the skip are whole,
-    and y, the noise and the RGB cover the `region`.
+    These are separate calls so that each tensor is freed after its last use; as two, `paper` took a fifth more memory.
+    y, B, the noise and the RGB cover the `region`, and the rest is whole.
     """
 
     def __init__(self, cin: int, width: int, code: int, colours: int, *, last: bool) -> None:
@@ -108,10 +112,12 @@ class CascadedBlock(nn.Module):
         y = self.spatial_up(region.crop_coarser(y), g, noise=noise, skip=region.crop(skip))
         return self.global_up(x, g, skip=skip), y
 
-    def forward(self, x: Tensor, y: Tensor, g: Tensor, noise: Tensor, region: Region) -> tuple[Tensor, Tensor, Tensor]:
-        """Return the next scale's x and y, and this scale's RGB."""
-        next_x = x if self.global_conv is None else self.global_conv(x, g)
-        a, b = self.affine(x, g, region)
+    def advance_global(self, x: Tensor, g: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the next scale's x, and t. The last block has no next x, and returns the small g in its place."""
+        return g if self.global_conv is None else self.global_conv(x, g), self.affine.hidden(x)
+
+    def forward(self, y: Tensor, a: Tensor, b: Tensor, g: Tensor, noise: Tensor, region: Region) -> tuple[Tensor, ...]:
+        """Return the next scale's y, and this scale's RGB."""
         weight, gain = self.spatial_conv.weight, self.spatial_conv.gain
         y = ops.conv2d(y, weight, weight_gain=gain, styles=region.crop(a), demodulate=a, noise=noise, add=b, act=LRELU)
-        return next_x, y, self.to_rgb(y, g)
+        return y, self.to_rgb(y, g)

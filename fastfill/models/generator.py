@@ -89,7 +89,11 @@ class Generator(nn.Module):
                 coarse = ops.upsample2d(region.crop_coarser(detail if coarse is None else coarse + detail).contiguous())
             first, second = block.scaled_noise(noise, skips[-1].shape[2:], region)
             x, y = block.upsample(x, y, skips.pop(), g, first, region)
-            x, y, detail = block(x, y, g, second, region)
+            x, t = block.advance_global(x, g)
+            a, b = block.affine(t, g, region)
+            del t
+            y, detail = block(y, a, b, g, second, region)
+            del a, b
             detail = detail.to(g.dtype)
         assert detail is not None
         return detail, coarse if coarse is None or self.config.patch == 1 else ops.upsample2d(coarse)
