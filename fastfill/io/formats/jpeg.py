@@ -5,10 +5,12 @@ jpeglib serves as the entropy coder alone. The frame header and the tables are t
 
 import functools
 import importlib.util
+import os
 import re
 import struct
 import tempfile
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -28,8 +30,6 @@ STRIP = 32  # rows of blocks that are transformed at a time
 
 _MARKER = re.compile(rb"\xff[\xc0-\xcf\xd9-\xfe]")  # the end of the image, or a marker that has a length
 _ZIGZAG = np.argsort(JpegImagePlugin.zigzag_index)
-_COSINES = cv2.dct(np.eye(8), flags=cv2.DCT_ROWS)
-_DCT = np.kron(_COSINES, _COSINES).astype(np.float32)  # [64 samples, 64 coefficients]
 _YCC = np.array([[0.299, 0.587, 0.114, -128], [-0.168736, -0.331264, 0.5, 0], [0.5, -0.418688, -0.081312, 0]])
 
 
@@ -157,14 +157,21 @@ def _padded(samples: np.ndarray, height: int, width: int) -> np.ndarray:
 
 def _dct(samples: np.ndarray, table: np.ndarray) -> np.ndarray:
     """The quantised int16 blocks, [rows, columns, 8, 8], of float32 [8 rows, 8 columns] `samples`."""
-    blocks = samples.reshape(len(samples) // 8, 8, -1, 8).swapaxes(1, 2)
-    cosines = blocks.reshape(-1, 64) @ (_DCT / np.maximum(table.ravel(), 1, dtype=np.float32))
-    return np.rint(cosines, out=cosines).clip(-1023, 1023, out=cosines).astype(np.int16).reshape(blocks.shape)
+    blocks = _transform(samples.reshape(len(samples) // 8, 8, -1, 8).swapaxes(1, 2), 0)
+    blocks /= np.maximum(table, 1, dtype=np.float32)
+    return np.rint(blocks, out=blocks).clip(-1023, 1023, out=blocks).astype(np.int16)
 
 
 def _inverse_dct(blocks: np.ndarray, table: np.ndarray) -> np.ndarray:
-    samples = blocks.reshape(-1, 64) @ (_DCT * table.ravel().astype(np.float32)).T
-    return samples.reshape(blocks.shape).swapaxes(1, 2).reshape(8 * len(blocks), -1)
+    samples = _transform(blocks * table.astype(np.float32), cv2.DCT_INVERSE)
+    return samples.swapaxes(1, 2).reshape(8 * len(blocks), -1)
+
+
+def _transform(blocks: np.ndarray, flags: int) -> np.ndarray:
+    """Not a matrix product: BLAS's threads spin after one, which made a folder of JPEGs take 40% longer."""
+    for _ in range(2):
+        blocks = cv2.dct(blocks.reshape(-1, 8), flags=flags | cv2.DCT_ROWS).reshape(blocks.shape).swapaxes(2, 3)
+    return blocks
 
 
 def _changed(pixels: np.ndarray, before: np.ndarray) -> np.ndarray:
@@ -200,12 +207,24 @@ def _jpeglib() -> ModuleType:
     return jpeglib
 
 
+@contextmanager
+def _scratch_file() -> Iterator[Path]:
+    """Yield the path of a private temporary file, since jpeglib takes no bytes."""
+    descriptor, name = tempfile.mkstemp(".jpg")
+    os.close(descriptor)
+    try:
+        with naming(name):
+            yield Path(name)
+    finally:
+        Path(name).unlink()
+
+
 def _read_coefficients(data: bytes) -> list[np.ndarray]:
     """Each component's quantised blocks, or an empty list for a kind of JPEG that jpeglib cannot read."""
-    with tempfile.TemporaryDirectory() as folder, naming(tempfile.gettempdir()):
+    with _scratch_file() as path:
         # Without the metadata, which jpeglib would keep in a global buffer that all threads share.
         kept = (segment for marker, segment in _segments(data) if marker < APP0)
-        (path := Path(folder, "source.jpg")).write_bytes(b"".join([START, *kept, END]))
+        path.write_bytes(b"".join([START, *kept, END]))
         try:
             jpeg = _jpeglib().read_dct(path)
         except OSError:
@@ -221,8 +240,8 @@ def _scans(components: Sequence[Component], planes: Sequence[np.ndarray], shape:
         jpeg.samp_factor = [each.sampling for each in components] if interleaved else [(1, 1)]
         if interleaved:
             jpeg.height, jpeg.width = shape
-        with tempfile.TemporaryDirectory() as folder, naming(tempfile.gettempdir()):
-            jpeg.write_dct(path := Path(folder, "scan.jpg"), flags=["+OPTIMIZE_CODING"])
+        with _scratch_file() as path:
+            jpeg.write_dct(path, flags=["+OPTIMIZE_CODING"])
             coded = path.read_bytes()
         for marker, segment in _segments(coded):
             if marker == DHT:
