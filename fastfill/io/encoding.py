@@ -113,13 +113,15 @@ def _jpeg(photo: Photo, quality: int | None) -> bytes:
             raise InputError("this photo's metadata is too long for JPEG; choose PNG or TIFF")
     if iptc:
         options["extra"] = struct.pack(">HH", 0xFFED, len(options["extra"]) + 2) + options["extra"]
-    options |= {} if photo.jpeg else NEW_JPEG
-    if photo.jpeg and quality is None:
-        if jpeg.AVAILABLE and photo.jpeg.pixels.shape == opaque.pixels.shape:
-            return photo.jpeg.rewrite(opaque.pixels, _save(Image.new("L", (1, 1)), "JPEG", options))
-        options["qtables"] = [component.table.ravel().tolist() for component in photo.jpeg.components]
-    options |= (photo.jpeg and photo.lossy) or {}
-    return _save(opaque.to_pil(), "JPEG", options | ({"quality": quality} if quality else {}))
+    if photo.jpeg is None:
+        coding: dict[str, Any] = NEW_JPEG
+    elif quality is not None:
+        coding = photo.lossy or {}
+    elif jpeg.AVAILABLE and photo.jpeg.pixels.shape == opaque.pixels.shape:
+        return photo.jpeg.rewrite(opaque.pixels, _save(Image.new("L", (1, 1)), "JPEG", options))
+    else:
+        coding = {"qtables": [each.table.ravel().tolist() for each in photo.jpeg.components], **(photo.lossy or {})}
+    return _save(opaque.to_pil(), "JPEG", options | coding | ({"quality": quality} if quality else {}))
 
 
 def _webp(photo: Photo, quality: int | None) -> bytes:

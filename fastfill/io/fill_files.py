@@ -13,12 +13,13 @@ from fastfill.errors import InputError
 from fastfill.io.collisions import check_outputs
 from fastfill.io.encoding import check_writable, encode, format_of, write_encoded
 from fastfill.io.fill_config import FillConfig
-from fastfill.io.guide_files import PathLike, layout_files, read_guide
+from fastfill.io.guide_files import layout_files, read_guide
 from fastfill.io.guides import Guide
 from fastfill.io.images import SUFFIXES, Photo, read_photo
 from fastfill.io.ledger import Outputs
 from fastfill.io.masks import check_hole, read_hole
 from fastfill.io.pairing import Pair, pair_files
+from fastfill.paths import PathLike
 
 
 class FillInput(NamedTuple):

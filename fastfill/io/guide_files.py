@@ -21,12 +21,12 @@ from fastfill.io.label_files import MALFORMED, by_name, read_labels
 from fastfill.io.ledger import Outputs
 from fastfill.io.masks import MASK_FORMATS
 from fastfill.io.panoptic import Panoptic, id_colours, spread
+from fastfill.paths import PathLike
 
 FILE_KINDS = ("panoptic", "semantic", "edge")
 IGNORE = 255  # in a class map, as most datasets write it; the same as 0
 THICKEST_LINE = 0.03  # of the longer side: what is thicker is not taken for a sketch unasked
 
-PathLike = str | os.PathLike[str]
 Labels = PathLike | Mapping[Any, Any] | list[Any]
 
 

@@ -1,19 +1,17 @@
 """The settings of an evaluation. This module does not import torch."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Integral
 
 from fastfill.errors import InputError
 from fastfill.models.config import GUIDE_KINDS
+from fastfill.paths import PathLike
 
 DINO = "facebook/dinov2-small"
 INCEPTION = "inception-2015-12-05"
 MASKS = {"comodgan": ("comodgan", 1.0), "object": ("object-shaped", 1.0), "brush": ("brush", 0.2)}
 """Each kind of hole's random mask, and the largest fraction of the image that it covers. Brush holes average 12%."""
-
-PathLike = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)

@@ -15,11 +15,12 @@ from fastfill.errors import InputError
 from fastfill.inpaint import Inpainter, load
 from fastfill.io.pixel_limit import own_pixel_limit
 from fastfill.metrics.cases import Cases, Export, SavedFills, Tool, filler
-from fastfill.metrics.config import EvaluateConfig, PathLike
+from fastfill.metrics.config import EvaluateConfig
 from fastfill.metrics.holes import HoleScores
 from fastfill.metrics.results import Evaluation, Score
 from fastfill.metrics.sheet import Sheet
 from fastfill.metrics.tally import SetScores, Tally
+from fastfill.paths import PathLike, as_paths
 from fastfill.progress import Callback, Reporter
 from fastfill.ranks import Ranks, join
 from fastfill.runtime.devices import choose_device
@@ -46,7 +47,7 @@ def evaluate(
     """
     config = with_settings(config or EvaluateConfig(), settings)
     config.check_model(model)
-    paths = tuple(map(str, map(Path, [datasets] if isinstance(datasets, str | os.PathLike) else datasets)))
+    paths = tuple(map(str, as_paths(datasets)))
     dataset = Dataset.open(paths, config.photos)
     _check_output(config, dataset)
     cases = Cases(dataset, config.masks, size=config.size, seed=config.seed, guide=config.guide, limit=config.limit)

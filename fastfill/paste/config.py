@@ -3,7 +3,6 @@
 import json
 import math
 import operator
-import os
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from fastfill.errors import InputError
+from fastfill.paths import PathLike
 
 BLENDS = ("none", "gaussian", "box", "motion", "poisson", "inpaint")
 LONGEST_SIDE = 8192
@@ -19,7 +19,6 @@ MAX_OBJECTS = 1000
 MAX_SCENES = 10_000_000
 MAX_WORKERS = 256
 
-PathLike = str | os.PathLike[str]
 Rule = tuple[Callable[[Any], Any], Callable[[Any], object], str]  # a conversion, a test of its result, and their text
 
 

@@ -13,11 +13,12 @@ from torch.utils.data import Dataset
 from fastfill.data.plan import stream
 from fastfill.errors import InputError
 from fastfill.paste.blends import Composite, compose, gap_of
-from fastfill.paste.config import PasteConfig, PathLike
+from fastfill.paste.config import PasteConfig
 from fastfill.paste.labelled_images import LabelledImages
 from fastfill.paste.placement import Placement, place_objects
 from fastfill.paste.rendering import Renderer
 from fastfill.paste.sources import Backgrounds, Cutouts, Instance
+from fastfill.paths import PathLike
 
 Sample = tuple[Tensor, dict[str, Tensor]]
 

@@ -3,7 +3,8 @@
 import os
 from pathlib import Path
 
-from fastfill.paste.config import PasteConfig, PathLike, StaticConfig
+from fastfill.paste.config import PasteConfig, StaticConfig
+from fastfill.paths import PathLike
 from fastfill.progress import Callback
 from fastfill.ranks import Ranks
 from fastfill.train import fit

@@ -8,16 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fastfill.io.pixel_limit import own_pixel_limit
-from fastfill.paste.config import (
-    MAX_SCENES,
-    MAX_WORKERS,
-    PasteConfig,
-    PathLike,
-    check_job,
-    checked,
-    format_size,
-    whole_number,
-)
+from fastfill.paste.config import MAX_SCENES, MAX_WORKERS, PasteConfig, check_job, checked, format_size, whole_number
+from fastfill.paths import PathLike
 from fastfill.progress import Callback, Reporter
 from fastfill.ranks import Ranks, join
 from fastfill.settings import with_settings

@@ -17,8 +17,8 @@ from fastfill.errors import InputError
 from fastfill.inpaint.loading import model_path, open_runtime
 from fastfill.models.file import BUNDLED
 from fastfill.paste.blends import Composite
-from fastfill.paste.config import PathLike
 from fastfill.paste.seams import SeamFiller
+from fastfill.paths import PathLike
 
 GPU_SCENES, CPU_SCENES = 16, 2  # that a worker takes at a time: enough to fill a GPU's batch, or few for even loads
 

@@ -1,7 +1,6 @@
 """Training and fine-tuning. `fit` is the entry point, and `config.TrainConfig` lists the settings."""
 
 import errno
-import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,11 +8,10 @@ from typing import Any
 
 from fastfill.errors import InputError
 from fastfill.io.pixel_limit import own_pixel_limit
+from fastfill.paths import PathLike, as_paths
 from fastfill.progress import Callback, Reporter
 from fastfill.train.config import TrainConfig
 from fastfill.train.settings import Settings, check_early, load_settings
-
-PathLike = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
@@ -50,7 +48,7 @@ def fit(
     Under torchrun or srun all ranks train together, unless `distributed` is false, and only rank 0 calls `progress`.
     The process-wide settings that training changes are restored before this returns.
     """
-    folder, train_paths, validation_paths = Path(out), _paths(datasets), _paths(validation)
+    folder, train_paths, validation_paths = Path(out), as_paths(datasets), as_paths(validation)
     combined = load_settings(config, settings)
     check_early(combined)
     for path in (*train_paths, *validation_paths):
@@ -80,7 +78,3 @@ def fit(
         cause = f"{error.filename or out}: {error.strerror}"
         raise InputError(f"{cause}; make room, and the same command resumes") from error
     return FitResult(finished, loop.folder.model, loop.record.images)
-
-
-def _paths(given: PathLike | Iterable[PathLike]) -> list[Path]:
-    return [Path(given)] if isinstance(given, str | os.PathLike) else list(map(Path, given))

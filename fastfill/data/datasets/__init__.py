@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import json
 import logging
-import os
 from bisect import bisect_right
 from collections.abc import Iterable
 from functools import cached_property
@@ -18,10 +17,9 @@ from fastfill.data.datasets.source import Source
 from fastfill.data.decoding import read_pixels
 from fastfill.errors import InputError
 from fastfill.io.panoptic import Panoptic
+from fastfill.paths import PathLike, as_paths
 
 log = logging.getLogger(__name__)
-
-PathLike = str | os.PathLike[str]
 
 
 class Dataset:
@@ -37,7 +35,7 @@ class Dataset:
         """Index folders and COCO JSON files. `images` is where JSON files find their images, if not beside them."""
         sources: list[Source] = []
         folder = Path(images) if images else None
-        for path in map(Path, [paths] if isinstance(paths, str | os.PathLike) else paths):
+        for path in as_paths(paths):
             if not path.exists():
                 raise InputError(f"{path} does not exist")
             if not path.is_dir() and path.suffix.lower() != ".json":

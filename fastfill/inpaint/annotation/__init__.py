@@ -1,7 +1,6 @@
 """Labelling a folder of photos with a segmenter, as a COCO panoptic dataset."""
 
 import hashlib
-import os
 from collections.abc import Iterable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -20,10 +19,10 @@ from fastfill.inpaint.threads import in_order
 from fastfill.io.categories import THINGS, class_of, name_of
 from fastfill.io.files import clean_termination
 from fastfill.io.pixel_limit import own_pixel_limit
+from fastfill.paths import PathLike
 from fastfill.progress import Callback, Reporter
 from fastfill.ranks import join
 
-Name = str | os.PathLike[str]
 THREADS = 3  # one image is segmented while others are read and written
 
 
@@ -47,9 +46,9 @@ class Summary:
 @own_pixel_limit()
 @clean_termination()  # it writes on several threads
 def annotate(
-    photos: Name,
-    out: Name,
-    segmenter: Name | None = None,
+    photos: PathLike,
+    out: PathLike,
+    segmenter: PathLike | None = None,
     *,
     keep: str | Sequence[str] = (),
     min_share: float = 0,
@@ -141,7 +140,7 @@ def _classes(name: str) -> Iterable[int]:
     return [index]
 
 
-def _identity(segmenter: Name | None) -> str:
+def _identity(segmenter: PathLike | None) -> str:
     """Describe a segmenter well enough to tell it from others, without saying where it is stored."""
     place = locate(segmenter)
     if isinstance(place, str):

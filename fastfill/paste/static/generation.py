@@ -7,7 +7,8 @@ from typing import Any
 
 from fastfill.errors import InputError
 from fastfill.io.pixel_limit import own_pixel_limit
-from fastfill.paste.config import MAX_WORKERS, PathLike, StaticConfig, checked, whole_number
+from fastfill.paste.config import MAX_WORKERS, StaticConfig, checked, whole_number
+from fastfill.paths import PathLike
 from fastfill.progress import Callback, Reporter
 from fastfill.ranks import join
 from fastfill.settings import with_settings
