@@ -77,15 +77,12 @@ def join(job: str, distributed: bool = True) -> Iterator[Ranks]:
     if ranks.world == 1:
         yield ranks
         return
-    import torch.distributed as dist
-
     try:
         _connect(ranks)
         yield ranks if len(set(ranks.gather(job))) == 1 else Ranks(local_rank=ranks.local_rank)
     finally:
-        atexit.unregister(dist.destroy_process_group)  # after an error, it could wait for processes that are stuck
-    if _owned:
-        atexit.register(dist.destroy_process_group)  # not now, because a group cannot be made again for the next job
+        atexit.unregister(_disconnect)  # after an error, it could wait for processes that are stuck
+    atexit.register(_disconnect)  # not now, because a group cannot be made again for the next job
 
 
 def _launched() -> Ranks:
@@ -119,6 +116,16 @@ def _connect(ranks: Ranks) -> None:
                 f"cannot reach the other {ranks.world - 1} processes of this job ({cause}); "
                 "to work alone, set WORLD_SIZE=1"
             ) from error
+
+
+def _disconnect() -> None:
+    """End Gloo's threads. One that frees a tensor while the interpreter is shutting down aborts the process."""
+    global _group
+    import torch.distributed as dist
+
+    if dist.is_initialized():
+        dist.destroy_process_group(None if _owned else _group)
+    _group = None  # the threads end only with the last reference to their group
 
 
 def _find_slurm_leader() -> None:

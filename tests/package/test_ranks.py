@@ -2,6 +2,7 @@ import json
 import subprocess
 import sys
 
+import pytest
 from commands import ENVIRONMENT, free_port, python
 
 from fastfill.ranks import Ranks, join
@@ -47,6 +48,17 @@ def test_torchrun_ranks_divide_one_job_and_do_different_jobs_alone(tmp_path):
 def test_slurm_tasks_do_the_same(tmp_path):
     assert [status for _, status in srun(SCRIPT, tmp_path)] == [0, 0]
     assert results(tmp_path) == [EXPECTED] * 2
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+def test_no_thread_of_gloo_outlives_the_interpreter(tmp_path):
+    names = "[path.read_text() for path in pathlib.Path('/proc/self/task').glob('*/comm')]"
+    report = f"lambda: print('gloo threads:', sum('gloo' in name for name in {names}), file=sys.stderr)"
+    for said, status in srun(
+        f"import atexit, sys\nreport = {report}\natexit.register(report){SCRIPT}report()", tmp_path
+    ):
+        during, after = (int(line.split()[-1]) for line in said.splitlines() if line.startswith("gloo threads"))
+        assert (status, after) == (0, 0) and during > 0
 
 
 def test_a_rank_that_dies_is_reported_and_not_waited_for(tmp_path):
